@@ -1,0 +1,28 @@
+"""wdsproc: `make` for training data."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from wdsproc.errors import SampleError, ShardError, UsageError, WdsprocError
+
+if TYPE_CHECKING:
+    from wdsproc.engine.run import run
+    from wdsproc.engine.summary import RunFailed, RunSummary
+
+__version__ = "0.1.0"
+__all__ = ["RunFailed", "RunSummary", "SampleError", "ShardError", "UsageError", "WdsprocError", "run"]
+
+# Imported on first use, so that `import wdsproc` is quick and never imports torch.
+_HOMES = {
+    "run": "engine.run",
+    "RunFailed": "engine.summary",
+    "RunSummary": "engine.summary",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "tlt12":
+        return import_module("wdsproc.tlt12")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'wdsproc' has no attribute {name!r}")
+    return getattr(import_module(f"wdsproc.{_HOMES[name]}"), name)

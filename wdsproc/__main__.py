@@ -1,0 +1,3 @@
+from wdsproc.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Results that take a whole dataset to compute."""

@@ -1,0 +1,137 @@
+"""`wdsproc verify`: read every shard, and hold it against `dataset_info.json`."""
+
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from wdsproc import terminal
+from wdsproc.errors import SampleError, ShardError, UsageError, explain
+from wdsproc.format.dataset import Dataset, find_dataset
+from wdsproc.format.info import declared, is_ours, require_finished, unfinished_info
+from wdsproc.format.locations import Addresses, ShardLocation
+from wdsproc.format.sample import Sample, repeated_field
+from wdsproc.format.selectors import Selector
+from wdsproc.format.shard import OpenShard
+from wdsproc.format.store import Store
+from wdsproc.terminal import Progress, count
+
+_THREADS = 4
+_PROBLEMS_PER_SHARD = 5
+
+
+@dataclass
+class Verdict:
+    n_shards: int = 0
+    n_samples: int = 0
+    n_unlisted: int = 0  # Shards with no checksum to check.
+    problems: dict[str, list[str]] = field(default_factory=dict)  # By shard.
+    repairable: list[Path] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        lines = [f"{shard}: {problem}" for shard, problems in self.problems.items() for problem in problems]
+        shards = count(self.n_shards, "shard")
+        if self.problems:
+            lines.append(f"Bad: {len(self.problems):,} of {shards}.")
+        else:
+            lines.append(f"OK: {shards}, {count(self.n_samples, 'sample')}.")
+        if self.n_unlisted:
+            lines.append(f"Only the structure was checked for {count(self.n_unlisted, 'shard')} without a checksum.")
+        return "\n".join(lines)
+
+
+def verify(addresses: Addresses) -> Verdict:
+    dataset = find_dataset(addresses)
+    verdict = Verdict(len(dataset.shards) + len(dataset.missing))
+    for folder, info in dataset.infos.items():
+        require_finished(info, folder)
+        if is_ours(info) and info["n_samples"] != (listed := sum(entry["nsamples"] for entry in info["shardlist"])):
+            verdict.problems[folder] = [f"dataset_info.json says {info['n_samples']:,} samples, and lists {listed:,}"]
+    for address in dataset.missing:
+        verdict.problems[address] = ["the file is missing"]
+        verdict.repairable.append(Path(address))
+    pool = ThreadPoolExecutor(_THREADS)
+    try:
+        with Progress("verify") as progress:
+            checks = pool.map(lambda shard: _check_shard(shard, dataset), dataset.shards)
+            for done, (shard, (n_samples, problems)) in enumerate(zip(dataset.shards, checks, strict=True), 1):
+                verdict.n_samples += n_samples
+                verdict.n_unlisted += dataset.listing(shard) is None
+                if problems:
+                    verdict.problems[str(shard)] = problems
+                    verdict.repairable += [Path(shard.address)] if dataset.listing(shard) else []
+                progress.update(done / len(dataset.shards), verdict.n_samples)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+    return verdict
+
+
+def mark_for_repair(shards: list[Path]) -> None:
+    """Forget these shards' records, so that the next run of the recipe makes them again."""
+    for folder in dict.fromkeys(shard.parent for shard in shards):
+        store = Store(folder)
+        state = store.read_state()
+        if state is None:
+            raise UsageError(f"{folder} has no records of a run, so no run can repair it. Copy or pack it again")
+        with store.lock():
+            state.pending, state.started_at = [shard.stem for shard in shards if shard.parent == folder], time.time()
+            store.write_state(state)
+            store.write_info(unfinished_info())
+            for stem in state.pending:
+                store.forget_record(stem)
+
+
+def _check_shard(location: ShardLocation, dataset: Dataset) -> tuple[int, list[str]]:
+    info, listing = dataset.infos.get(location.folder, {}), dataset.listing(location)
+    problems = []
+    try:
+        with OpenShard(location) as shard:
+            index = shard.scan()
+            if listing is None:
+                problems += ["dataset_info.json does not list it"] if is_ours(info) else []
+            else:
+                found = {"filesize": location.size, "nsamples": len(index), "xxh3_128": shard.digest()}
+                problems += (
+                    f"its {'checksum' if name == 'xxh3_128' else name} is {value}, not {listing[name]}"
+                    for name, value in found.items()
+                    if value != listing[name]
+                )
+            fields = [(Selector.of_field(name), spec) for name, spec in declared(info, "fields").items()]
+            faults = (f"key {sample.key}: {fault}" for sample in shard.samples(index) for fault in _faults(sample, fields))
+            problems += islice(faults, _PROBLEMS_PER_SHARD)
+    except (ShardError, OSError) as error:
+        return 0, [*problems, explain(error)]
+    return len(index), problems
+
+
+def _faults(sample: Sample, fields: list[tuple[Selector, dict[str, Any]]]) -> Iterator[str]:
+    if repeated := repeated_field(sample.fields):
+        yield f"the field {repeated} occurs twice"
+        return
+    for selector, spec in fields:
+        if not selector.positions(sample.fields):
+            if not spec.get("optional"):
+                yield f"{selector.text} is missing"
+            continue
+        try:
+            value = selector.read(sample)
+        except SampleError as error:
+            yield str(error)
+            continue
+        if isinstance(value, np.ndarray):
+            if spec["dtype"] not in (None, value.dtype.name) or not _fits(value.shape, spec["shape"]):
+                wanted = f"{spec['dtype']} {terminal.shape(spec['shape'])}"
+                yield f"{selector.text} is {value.dtype} {terminal.shape(value.shape)}, not {wanted}"
+            if value.dtype.kind in "fc" and not np.isfinite(value).all():
+                yield f"{selector.text} holds NaN or infinity"
+
+
+def _fits(shape: tuple[int, ...], wanted: list[int | None] | None) -> bool:
+    if wanted is None:
+        return True
+    return len(shape) == len(wanted) and all(axis in (None, size) for size, axis in zip(shape, wanted, strict=True))

@@ -1,0 +1,38 @@
+"""What all commands share: how they print, and how they end."""
+
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
+from wdsproc.errors import WdsprocError, explain
+from wdsproc.terminal import printable, warn
+
+
+class _Stopped(BaseException):
+    """Not an `Exception`, so that nothing on the way out takes it for a failure."""
+
+
+def show(result: object) -> None:
+    print(printable(result), flush=True)
+
+
+@contextmanager
+def exit_on_error() -> Iterator[None]:
+    """Expected failures become a message and a status. Ctrl-C and SIGTERM unwind, so that workers are ended."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _stop)
+    try:
+        yield
+    except _Stopped as stopped:
+        warn("Stopped. Run the same command again to go on.")
+        os._exit(128 + stopped.args[0])  # Threads that are still reading would hold up an ordinary exit.
+    except (WdsprocError, OSError) as error:
+        warn(f"error: {explain(error)}")
+        sys.exit(getattr(error, "exit_status", 1))
+
+
+def _stop(number: int, _: object) -> NoReturn:
+    raise _Stopped(number)

@@ -1,0 +1,43 @@
+"""Commands that write a new dataset."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option, Typer
+
+from wdsproc.cli.common import show
+from wdsproc.errors import UsageError
+
+if TYPE_CHECKING:
+    from wdsproc.convert.writer import ShardLimits
+
+pack = Typer(help="Turn another layout into shards.", no_args_is_help=True, rich_markup_mode=None)
+
+Output = Annotated[str, Argument(metavar="OUT", help="A new or empty folder.")]
+MaxSamples = Annotated[int, Option(min=1, help="Samples in a shard, at most.")]
+MaxSize = Annotated[str, Option(metavar="SIZE", help="Size of a shard, at most, such as 500MB or 2GiB.")]
+
+
+@pack.command()
+def folder(
+    sources: Annotated[list[Path], Argument(help="Folders of loose files.")],
+    output: Output,
+    max_samples: MaxSamples = 10_000,
+    max_size: MaxSize = "1GB",
+) -> None:
+    """Pack loose files. Those with one stem, such as a.jpg and a.txt, are one sample."""
+    from wdsproc.convert.pack_folder import pack_folder
+    from wdsproc.format.locations import local_path
+
+    show(pack_folder(sources, local_path(output), _limits(max_samples, max_size)))
+
+
+def _limits(max_samples: int, max_size: str) -> "ShardLimits":
+    from pydantic import ByteSize, TypeAdapter, ValidationError
+
+    from wdsproc.convert.writer import ShardLimits
+
+    try:
+        return ShardLimits(max_samples, int(TypeAdapter(ByteSize).validate_python(max_size)))
+    except ValidationError:
+        raise UsageError(f"--max-size takes a size such as 500MB or 2GiB, not '{max_size}'") from None

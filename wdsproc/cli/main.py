@@ -1,0 +1,24 @@
+"""The `wdsproc` command."""
+
+import typer
+
+from wdsproc.cli import convert, look, run
+from wdsproc.cli.common import exit_on_error
+
+app = typer.Typer(
+    help="`make` for training data: attach embeddings, latents and tokens to WebDataset shards.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(run.run)
+app.command()(look.init)
+app.add_typer(convert.pack, name="pack")
+app.command()(look.inspect)
+app.command()(look.verify)
+
+
+def main() -> None:
+    with exit_on_error():
+        app(prog_name="wdsproc")

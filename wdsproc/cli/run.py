@@ -1,0 +1,46 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from wdsproc.cli.common import show
+
+
+def run(
+    recipe: Annotated[Path, Argument(help="A YAML file; `wdsproc init` prints one.")],
+    input: Annotated[list[str] | None, Option(metavar="SHARDS", help="Instead of the recipe's input.")] = None,
+    output: Annotated[str | None, Option(metavar="FOLDER", help="Instead of the recipe's output.")] = None,
+    device: Annotated[str, Option(help="auto (every GPU, else the CPU), cpu, mps, cuda or cuda:0,1.")] = "auto",
+    workers: Annotated[int | None, Option(help="Worker processes in all. Default: one for each device.")] = None,
+    scratch: Annotated[Path | None, Option(help="Where compressed and piped shards are unpacked.")] = None,
+    try_samples: Annotated[
+        int | None, Option("--try", metavar="N", help="Run the first N samples, write nothing, and project the cost.")
+    ] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Say what would run, and why.")] = False,
+    force: Annotated[bool, Option("--force", help="Compute everything again.")] = False,
+    prune: Annotated[bool, Option("--prune", help="Discard results whose input is gone or replaced.")] = False,
+    shard_timeout: Annotated[
+        float | None, Option(metavar="SECONDS", help="Replace a worker that spends longer on one shard.")
+    ] = None,
+) -> None:
+    """Bring a recipe's output up to date."""
+    from wdsproc.engine.run import run
+    from wdsproc.engine.summary import RunFailed
+
+    options: dict[str, Any] = {
+        "input": input or None,
+        "output": output,
+        "device": device,
+        "workers": workers,
+        "scratch": scratch,
+        "try_samples": try_samples,
+        "dry_run": dry_run,
+        "force": force,
+        "prune": prune,
+        "shard_timeout": shard_timeout,
+    }
+    try:
+        show(run(recipe, **options))
+    except RunFailed as failure:
+        show(failure.summary)
+        raise

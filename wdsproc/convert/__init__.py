@@ -1,0 +1,1 @@
+"""From other layouts to shards, and from shards to other layouts."""

@@ -1,0 +1,92 @@
+"""Write a new dataset from a stream of samples."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from wdsproc import terminal
+from wdsproc.format.files import PendingFile
+from wdsproc.format.info import Info, finished_info, is_unfinished, read_info, shard_entry, unfinished_info
+from wdsproc.format.sample import Sample
+from wdsproc.format.store import Store
+from wdsproc.format.tar_write import END_MARKER, TarWriter, stored_size
+
+
+@dataclass(frozen=True)
+class ShardLimits:
+    """A shard ends at whichever comes first. A sample that is larger than `max_size` gets a shard of its own."""
+
+    max_samples: int = 10_000
+    max_size: int = 10**9
+
+
+class DatasetWriter:
+    def __init__(self, store: Store, limits: ShardLimits, files: ExitStack) -> None:
+        self._store, self._limits, self._files = store, limits, files
+        self._shards: list[dict[str, Any]] = []
+        self._open: tuple[PendingFile, TarWriter] | None = None
+
+    @property
+    def n_shards_ended(self) -> int:
+        return len(self._shards)
+
+    def has_key(self, key: str) -> bool:
+        """Whether the shard that is being written has this key."""
+        return self._open is not None and key in self._open[1]
+
+    def add(self, sample: Sample) -> None:
+        if self._open:
+            tar = self._open[1]
+            is_full = tar.size + stored_size(sample) + len(END_MARKER) > self._limits.max_size
+            # Two samples with one key in one shard would be read as one.
+            if is_full or len(tar) == self._limits.max_samples or sample.key in tar:
+                self.end_shard()
+        if not self._open:
+            file = self._files.enter_context(self._store.new_file())
+            self._open = file, TarWriter(file.write)
+        self._open[1].add(sample)
+
+    def end_shard(self) -> None:
+        if self._open:
+            (file, tar), self._open = self._open, None
+            stem = f"shard-{len(self._shards):05d}"
+            digest, index = tar.finish()
+            file.publish(self._store.shard_path(stem))
+            self._files.close()
+            self._store.write_index(stem, index, digest)
+            self._shards.append(shard_entry(stem, len(tar), tar.size, digest, None))
+
+    def finish(
+        self, inherited: Info, fields: Mapping[str, Any] | None = None, steps: Mapping[str, Any] | None = None
+    ) -> Info:
+        self.end_shard()
+        info = finished_info(inherited, self._shards, fields or {}, steps or {})
+        self._store.write_info(info)
+        return info
+
+
+@contextmanager
+def new_dataset(folder: Path, limits: ShardLimits) -> Iterator[DatasetWriter]:
+    """The folder must be new, empty, or what an interrupted writer left. It is unfinished until `finish`."""
+    store = Store(folder)
+
+    def require_ours() -> None:
+        if not (folder.is_dir() and is_unfinished(read_info(folder)) and store.read_state() is None):
+            store.require_empty()
+
+    require_ours()
+    with store.lock(), ExitStack() as files:
+        require_ours()  # Another writer may have finished meanwhile.
+        store.remove_temporary_files()
+        store.write_info(unfinished_info())
+        for path in folder.glob("shard-[0-9]*.tar"):
+            store.remove_shard(path.stem)
+        yield DatasetWriter(store, limits, files)
+
+
+def describe_written(folder: Path, info: Info) -> str:
+    shards, size = info["shardlist"], sum(shard["filesize"] for shard in info["shardlist"])
+    counts = f"{terminal.count(info['n_samples'], 'sample')} in {terminal.count(len(shards), 'shard')}"
+    return f"{folder}: {counts}, {terminal.size(size)}"

@@ -1,0 +1,77 @@
+"""What a launcher tells a worker, and what the worker reports."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from wdsproc.engine.keys import KeyedStep
+from wdsproc.engine.recipe import MaxRejects
+from wdsproc.errors import WdsprocError
+from wdsproc.format.locations import ShardLocation
+from wdsproc.format.records import Record
+from wdsproc.format.selectors import FieldFilter
+from wdsproc.format.store import Store
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    """Build one output shard."""
+
+    number: int
+    location: ShardLocation
+    store: Store
+    steps: list[KeyedStep]
+    keep: FieldFilter
+    max_rejects: MaxRejects
+    previous: Record | None = None  # An earlier output, in which to look for results that are still valid.
+    scratch: Path | None = None
+    first: int | None = None  # Only so many samples, for a trial.
+
+
+@dataclass(frozen=True)
+class WantsTask:
+    """The worker has begun its latest shard, and can open the next one meanwhile."""
+
+
+@dataclass(frozen=True)
+class Loading:
+    step: str
+    is_done: bool
+
+
+@dataclass(frozen=True)
+class Notice:
+    text: str
+
+
+@dataclass(frozen=True)
+class Advanced:
+    task: int
+    done: int
+    total: int
+
+
+@dataclass(frozen=True)
+class Finished:
+    task: int
+    record: Record
+    n_in_shard: int
+    encoded: dict[str, int]  # By step.
+    seconds: dict[str, float]  # By stage.
+
+
+@dataclass(frozen=True)
+class Failed:
+    task: int
+    message: str
+
+
+@dataclass(frozen=True)
+class Fatal:
+    """No other shard would fare better."""
+
+    error: WdsprocError
+
+
+Event = WantsTask | Loading | Notice | Advanced | Finished | Failed | Fatal
+Report = Callable[[Event], None]

@@ -1,0 +1,52 @@
+"""The old output of a shard, as a lookup of results that are still valid."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from wdsproc.engine.keys import KeyedStep
+from wdsproc.format.grouping import scan_index
+from wdsproc.format.index import ShardIndex
+from wdsproc.format.limits import sample_limits
+from wdsproc.format.records import Note, Record
+from wdsproc.format.sample import Sample
+from wdsproc.format.sources import FileSource, digest_of
+from wdsproc.format.store import Store
+
+
+class Previous:
+    def __init__(self, store: Store, record: Record, steps: Sequence[KeyedStep]) -> None:
+        old_steps = {step.key: step for step in record.steps}
+        # For each step that is still valid, its fields' old names and their names now.
+        self._fields = {
+            step.name: {old.name + suffix: step.name + suffix for suffix in old.suffixes}
+            for step in steps
+            if (old := old_steps.get(step.key))
+        }
+        self._notes: defaultdict[str, dict[str | None, Note]] = defaultdict(dict)
+        for note in store.read_notes(record.stem):
+            if note.outcome != "rejected" or record.limits == sample_limits():
+                self._notes[note.key][note.step_key] = note
+        self._output: tuple[FileSource, ShardIndex] | None = None
+        path = store.shard_path(record.stem)
+        if self._fields and record.output and path.exists():
+            source = FileSource(path)
+            # A damaged value must not be copied into a new shard under a fresh checksum.
+            if digest_of(source) == record.output.digest:
+                index = ShardIndex.load(store.index_path(record.stem), record.output.digest)
+                self._output = source, index or scan_index(source)
+
+    def note(self, key: str, step: KeyedStep) -> Note | None:
+        return self._notes[key].get(step.key) if key in self._notes else None
+
+    def results(self, key: str) -> dict[str, Sample]:
+        """By step name."""
+        if self._output is None or key not in self._output[1].position_of:
+            return {}
+        source, index = self._output
+        old = index.sample(index.position_of[key], source)
+        results = {}
+        for name, renaming in self._fields.items():
+            picked = old.pick([position for position, field in enumerate(old.fields) if field in renaming])
+            if picked.fields:
+                results[name] = picked.renamed(renaming[field] for field in picked.fields)
+        return results

@@ -1,0 +1,157 @@
+"""What a run did, or would do."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from wdsproc import terminal
+from wdsproc.engine.plan import Plan
+from wdsproc.errors import WdsprocError, name_some
+from wdsproc.terminal import count
+
+_STAGE_ORDER = ("load", "read", "decode", "encode", "write", "publish", "wait")
+
+
+@dataclass
+class OutputSummary:
+    """One output folder. The counts cover all its finished shards, whichever run made them."""
+
+    path: Path
+    complete: bool
+    n_shards: int
+    n_processed: int
+    n_up_to_date: int
+    n_empty: int
+    n_out: int
+    n_filtered: int
+    n_rejected: int
+    skipped: dict[str, int]
+    counts: dict[str, dict[str, int]]  # By step.
+
+    @classmethod
+    def of(cls, plan: Plan) -> "OutputSummary":
+        records = plan.current.values()
+        skipped, counts = Counter[str](), defaultdict[str, Counter[str]](Counter)
+        for record in records:
+            skipped.update(record.skipped)
+            for step in record.steps:
+                counts[step.name].update(step.counts)
+        n_up_to_date = len(plan.input.shards) - len(plan.todo)
+        return cls(
+            path=plan.store.path,
+            complete=len(records) == len(plan.input.shards),
+            n_shards=len(plan.input.shards),
+            n_processed=len(records) - n_up_to_date,
+            n_up_to_date=n_up_to_date,
+            n_empty=sum(record.output is None for record in records),
+            n_out=sum(record.n_samples for record in records),
+            n_filtered=sum(record.n_filtered for record in records),
+            n_rejected=sum(record.n_rejected for record in records),
+            skipped=dict(skipped),
+            counts={name: dict(counted) for name, counted in counts.items() if counted},
+        )
+
+    @property
+    def n_in(self) -> int:
+        return self.n_out + self.n_filtered + self.n_rejected
+
+    def lines(self) -> list[str]:
+        n_left = self.n_shards - self.n_processed - self.n_up_to_date
+        shards = f"{self.n_processed:,} processed, {self.n_up_to_date:,} up to date"
+        shards += f", {n_left:,} not done" if n_left else ""
+        shards += f"; {self.n_empty:,} empty, and so not written" if self.n_empty else ""
+        samples = f"{self.n_in:,} in = {self.n_out:,} out + {self.n_filtered:,} filtered + {self.n_rejected:,} rejected"
+        rows = [("shards", shards), ("samples", samples + (" (`wdsproc inspect` says why)" if self.n_rejected else ""))]
+        if self.skipped:
+            rows.append(("skipped", _tally(self.skipped)))
+        rows += ((name, _tally(counts)) for name, counts in self.counts.items())
+        return [f"{self.path}: {'complete' if self.complete else 'unfinished'}", *terminal.table(rows)]
+
+
+@dataclass
+class RunSummary:
+    """The counts and timings of a run. `n_in` is `n_out + n_filtered + n_rejected`."""
+
+    outputs: list[OutputSummary] = field(default_factory=list)
+    encoded: Counter[str] = field(default_factory=Counter)  # Samples that each step computed in this run.
+    stage_seconds: dict[str, float] = field(default_factory=dict)  # Summed over workers and threads.
+    failures: dict[str, str] = field(default_factory=dict)  # By shard.
+    workers: list[str] = field(default_factory=list)  # Each one's device.
+    seconds: float = 0.0
+
+    @property
+    def n_in(self) -> int:
+        return sum(output.n_in for output in self.outputs)
+
+    @property
+    def n_out(self) -> int:
+        return sum(output.n_out for output in self.outputs)
+
+    @property
+    def n_filtered(self) -> int:
+        return sum(output.n_filtered for output in self.outputs)
+
+    @property
+    def n_rejected(self) -> int:
+        return sum(output.n_rejected for output in self.outputs)
+
+    def __str__(self) -> str:
+        lines = [line for output in self.outputs for line in output.lines()]
+        if not self.workers:
+            return "\n".join([*lines, "Nothing to do."])
+        devices = ", ".join(dict.fromkeys(self.workers))
+        lines.append(f"Took {terminal.duration(self.seconds)} with {count(len(self.workers), 'worker')} on {devices}.")
+        if self.stage_seconds:
+            lines.append("Time per stage (they overlap, and the waits are the encoders'):")
+        stages = sorted(self.stage_seconds, key=lambda stage: _STAGE_ORDER.index(stage.split()[0]))
+        encoded = {f"encode {name}": count(number, "sample") for name, number in self.encoded.items()}
+        rows = ((stage, terminal.duration(self.stage_seconds[stage]), encoded.get(stage, "")) for stage in stages)
+        return "\n".join(lines + terminal.table(rows))
+
+
+class RunFailed(WdsprocError):
+    """Some shards failed. The others' work is kept, and `summary` has the counts and each reason."""
+
+    def __init__(self, summary: RunSummary, stopped_early: bool) -> None:
+        shard, reason = next(iter(summary.failures.items()))
+        stopped = ", and three in a row stopped the run" if stopped_early else ""
+        super().__init__(
+            f"{count(len(summary.failures), 'shard')} failed{stopped}: {name_some(summary.failures)}. "
+            f"Mend the cause and run again; finished shards are kept.\n{shard}: {reason.splitlines()[0]}"
+        )
+        self.summary = summary
+
+
+@dataclass
+class DryRun:
+    """For each output folder, the number of shards that each reason applies to."""
+
+    reasons: dict[Path, dict[str, int]]
+    n_shards: dict[Path, int]
+    n_pending: dict[Path, int]
+    pruned: dict[Path, list[str]]
+
+    @classmethod
+    def of(cls, plans: Sequence[Plan]) -> "DryRun":
+        return cls(
+            {plan.store.path: Counter(reason for todo in plan.todo for reason in todo.reasons) for plan in plans},
+            {plan.store.path: len(plan.input.shards) for plan in plans},
+            {plan.store.path: len(plan.todo) for plan in plans},
+            {plan.store.path: list(plan.lost) for plan in plans},
+        )
+
+    def __str__(self) -> str:
+        lines = []
+        for path, reasons in self.reasons.items():
+            total = count(self.n_shards[path], "shard")
+            pending = f"would process {self.n_pending[path]:,} of {total}"
+            lines.append(f"{path}: {pending if reasons else f'nothing to do, {total} up to date'}")
+            lines += (f"  {reason}, {number:,} of {total}" for reason, number in reasons.items())
+            if self.pruned[path]:
+                lines.append(f"  would discard {name_some(self.pruned[path])}")
+        return "\n".join(lines)
+
+
+def _tally(counts: dict[str, int]) -> str:
+    return ", ".join(f"{name.replace('_', ' ')}: {number:,}" for name, number in counts.items())

@@ -1,0 +1,48 @@
+"""Turn the workers' events into a run's progress."""
+
+from collections.abc import Sequence
+
+from wdsproc.engine.messages import Advanced, Event, Failed, Finished, Loading, Notice, Task
+from wdsproc.terminal import Progress, warn
+
+
+class Tracker:
+    """Sample counts are unknown until a shard is open, so each shard weighs as much as its file."""
+
+    def __init__(self, tasks: Sequence[Task], progress: Progress) -> None:
+        self._tasks, self._progress = tasks, progress
+        sizes = [task.location.size for task in tasks]
+        total = sum(sizes)
+        self._weights = [size / total for size in sizes] if all(sizes) else [1 / len(tasks)] * len(tasks)
+        self._under_way: dict[int, Advanced] = {}
+        self._announced: set[str] = set()
+        self._shards, self._samples, self._fraction = 0, 0, 0.0
+
+    def see(self, event: Event) -> None:
+        if isinstance(event, Notice):
+            warn(event.text)
+        elif isinstance(event, Loading):
+            if event.step not in self._announced:
+                self._announced.add(event.step)
+                warn(f"{event.step}: loading")
+            if event.is_done and not (self._samples or self._under_way):
+                self._progress.start_clock()
+        elif isinstance(event, Advanced):
+            self._under_way[event.task] = event
+            self._show()
+        elif isinstance(event, Finished | Failed):
+            self._under_way.pop(event.task, None)
+            self._shards += 1
+            self._fraction += self._weights[event.task]
+            if isinstance(event, Finished):
+                self._samples += event.record.n_in
+            else:
+                warn(f"failed: {self._tasks[event.task].location}: {event.message}")
+            self._show()
+
+    def _show(self) -> None:
+        under_way = self._under_way.values()
+        fraction = self._fraction + sum(self._weights[at.task] * at.done / max(at.total, 1) for at in under_way)
+        samples = self._samples + sum(at.done for at in under_way)
+        shards = f"{self._shards:,} of {len(self._tasks):,} shards"
+        self._progress.update(1.0 if self._shards == len(self._tasks) else fraction, samples, shards)

@@ -1,0 +1,110 @@
+"""`--try N`: the real routine on the first samples, into a folder that is thrown away."""
+
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from wdsproc import terminal
+from wdsproc.engine.devices import Devices
+from wdsproc.engine.keys import KeyedStep
+from wdsproc.engine.local import LocalLauncher
+from wdsproc.engine.messages import Failed, Finished, Notice, Task
+from wdsproc.engine.recipe import Recipe
+from wdsproc.errors import WdsprocError
+from wdsproc.format.dataset import Dataset
+from wdsproc.format.info import FieldSpec, add_specs
+from wdsproc.format.locations import ShardLocation
+from wdsproc.format.store import Store
+from wdsproc.format.tar_write import END_MARKER
+from wdsproc.terminal import count
+
+
+@dataclass
+class Trial:
+    n_in: int = 0
+    n_out: int = 0
+    n_filtered: int = 0
+    rejected: list[str] = field(default_factory=list)
+    fields: dict[str, FieldSpec] = field(default_factory=dict)
+    projected_samples: int = 0
+    projected_seconds: float = 0.0
+    projected_bytes: int = 0
+
+    def __str__(self) -> str:
+        rows = ((name, spec.dtype or "mixed", terminal.shape(spec.shape)) for name, spec in self.fields.items())
+        counts = f"{self.n_out:,} out + {self.n_filtered:,} filtered + {len(self.rejected):,} rejected"
+        return "\n".join(
+            [
+                f"Tried {count(self.n_in, 'sample')} = {counts}. Nothing was written.",
+                *(f"  rejected: {reason}" for reason in self.rejected),
+                "New fields:",
+                *terminal.table(rows),
+                f"Projected for about {count(self.projected_samples, 'sample')}: "
+                f"time {terminal.duration(self.projected_seconds)}, size {terminal.size(self.projected_bytes)}.",
+            ]
+        )
+
+
+def try_recipe(
+    recipe: Recipe,
+    inputs: Sequence[Dataset],
+    steps: list[KeyedStep],
+    n_samples: int,
+    devices: Devices,
+    scratch: Path | None,
+) -> Trial:
+    shards = [shard for dataset in inputs for shard in dataset.shards]
+    slots = devices.slots(len(shards))
+    trial, seconds, nbytes, sizes_seen = Trial(), Counter[str](), 0, []
+    with (
+        tempfile.TemporaryDirectory(dir=scratch) as folder,
+        LocalLauncher(slots[:1], len(steps), recipe.folder) as launcher,
+    ):
+        store = Store(Path(folder))
+        for number, shard in enumerate(shards):
+            wanted = n_samples - trial.n_in
+            if not wanted:
+                break
+            task = Task(number, shard, store, steps, recipe.keep, recipe.max_rejects, scratch=scratch, first=wanted)
+            finished = _run_one(launcher, task)
+            record = finished.record
+            trial.n_in += record.n_in
+            trial.n_out += record.n_samples
+            trial.n_filtered += record.n_filtered
+            trial.rejected += (str(note) for note in store.read_notes(shard.stem) if note.outcome == "rejected")
+            add_specs(trial.fields, record.fields)
+            seconds.update(finished.seconds)
+            nbytes += record.output.size - len(END_MARKER) if record.output else 0
+            sizes_seen.append(finished.n_in_shard)
+    if trial.n_in:
+        trial.projected_samples = _project_samples(inputs, shards, sizes_seen)
+        scale = trial.projected_samples / trial.n_in
+        trial.projected_bytes = round(nbytes * scale)
+        # The stages overlap, so the slowest sets the pace. Reading covered whole shards, not only the tried samples.
+        encoding = sum(spent for stage, spent in seconds.items() if stage.startswith("encode"))
+        reading = seconds["read"] * trial.n_in / sum(sizes_seen)
+        slowest = max(encoding, seconds["decode"] / slots[0].threads, reading, seconds["write"])
+        sharing = len(slots) if slots[0].label == "cpu" else len({slot.label for slot in slots})
+        trial.projected_seconds = seconds["load models"] + slowest * scale / sharing
+    return trial
+
+
+def _run_one(launcher: LocalLauncher, task: Task) -> Finished:
+    for event in launcher.run([task]):
+        if isinstance(event, Notice):
+            terminal.warn(event.text)
+        elif isinstance(event, Failed):
+            raise WdsprocError(f"{task.location}: {event.message}")
+        elif isinstance(event, Finished):
+            finished = event
+    return finished
+
+
+def _project_samples(inputs: Sequence[Dataset], shards: Sequence[ShardLocation], counts_seen: Sequence[int]) -> int:
+    listings = [dataset.listing(shard) for dataset in inputs for shard in dataset.shards]
+    if all(listings):
+        return sum(listing["nsamples"] for listing in listings if listing)
+    sizes = [shard.size for shard in shards] if all(shard.size for shard in shards) else [1] * len(shards)
+    return round(sum(counts_seen) * sum(sizes) / sum(sizes[: len(counts_seen)]))

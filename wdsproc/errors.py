@@ -1,0 +1,53 @@
+"""The failures that wdsproc expects. Each is shown as a message, never as a traceback."""
+
+import difflib
+import errno
+from collections.abc import Iterable
+
+
+class WdsprocError(Exception):
+    """The work failed."""
+
+    exit_status = 1
+
+
+class UsageError(WdsprocError):
+    """The command, recipe or arguments are wrong."""
+
+    exit_status = 2
+
+
+class ShardError(WdsprocError):
+    """One shard cannot be read or finished. The others are unaffected."""
+
+
+class SampleError(WdsprocError):
+    """One sample's own content is unusable. The others are unaffected."""
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """A sentence that names the nearest choice, or nothing."""
+    nearest = difflib.get_close_matches(word, list(choices), n=1)
+    return f" Did you mean '{nearest[0]}'?" if nearest else ""
+
+
+def name_some(names: Iterable[str], most: int = 8) -> str:
+    listed = list(names)
+    more = f" and {len(listed) - most} more" if len(listed) > most else ""
+    return ", ".join(listed[:most]) + more
+
+
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def explain(error: BaseException) -> str:
+    """An exception as a short message for the user."""
+    if isinstance(error, WdsprocError):
+        return str(error)
+    if isinstance(error, OSError) and error.strerror:
+        where = f"{error.filename}: " if error.filename else ""
+        if is_disk_full(error):
+            return f"{where}the disk is full ({error.strerror}). Free some space and run again"
+        return where + error.strerror
+    return f"{type(error).__name__}: {error}".removesuffix(": ")

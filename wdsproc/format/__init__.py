@@ -1,0 +1,1 @@
+"""Shards, samples and the files around them."""

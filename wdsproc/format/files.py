@@ -1,0 +1,73 @@
+"""Local files that appear whole or not at all, and text files that people edit."""
+
+import json
+import os
+import secrets
+from pathlib import Path
+from typing import Any, Self
+
+from wdsproc.errors import UsageError
+
+
+class PendingFile:
+    """A file under a temporary name. Leaving its `with` block unpublished removes it."""
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self.path = folder / f".{secrets.token_hex(8)}.tmp"
+        self._file = self.path.open("xb", buffering=0)
+
+    def write(self, data: bytes | memoryview) -> None:
+        rest = memoryview(data)
+        try:
+            while rest:
+                rest = rest[self._file.write(rest) :]
+        except OSError as error:
+            error.filename = str(self.path.parent)
+            raise
+
+    def sync(self) -> None:
+        """Put the content on disk and close the file."""
+        if not self._file.closed:
+            os.fsync(self._file.fileno())
+            self._file.close()
+
+    def publish(self, target: Path) -> None:
+        self.sync()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        self.path.replace(target)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+        self.path.unlink(missing_ok=True)
+
+
+def write_whole(target: Path, data: bytes, temporary_folder: Path) -> None:
+    """Replace `target` in one step. A file that already has this content is left untouched."""
+    if target.is_file() and target.stat().st_size == len(data) and target.read_bytes() == data:
+        return
+    with PendingFile(temporary_folder) as file:
+        file.write(data)
+        file.publish(target)
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8") from None
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise UsageError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise UsageError(f"{path} must hold a JSON object")
+    return content

@@ -1,0 +1,75 @@
+"""Decode the images of a whole batch into one buffer, so that nobody has to stack them afterwards."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from wdsproc.errors import SampleError
+from wdsproc.format import codecs, limits
+from wdsproc.format.images import EncodedImage
+
+
+class PendingPixels:
+    """An image (H, W, 3) or a sequence of them (T, H, W, 3), measured but not yet decoded."""
+
+    __slots__ = ("_fields", "_images", "nbytes", "shape")
+
+    def __init__(self, fields: Sequence[str], images: Sequence[EncodedImage], is_sequence: bool) -> None:
+        self._fields, self._images = fields, images
+        first = images[0].shape
+        for field, image in zip(fields, images, strict=True):
+            if image.shape != first:
+                raise SampleError(
+                    f"the frames differ in size: {fields[0]} is {first[1]} x {first[0]}, "
+                    f"but {field} is {image.shape[1]} x {image.shape[0]}"
+                )
+        self.shape = (len(images), *first) if is_sequence else first
+        self.nbytes = math.prod(self.shape)
+        limits.SEQUENCE_BYTES.check(self.nbytes, "the decoded sequence")
+
+    def decode(self, buffer: np.ndarray | None = None) -> np.ndarray:
+        """The pixels, in `buffer` if one of `nbytes` is given."""
+        pixels = np.empty(self.shape, np.uint8) if buffer is None else buffer.reshape(self.shape)
+        frames = pixels.reshape(len(self._images), *self.shape[-3:])
+        for field, image, frame in zip(self._fields, self._images, frames, strict=True):
+            try:
+                image.decode_into(frame)
+            except Exception as error:
+                raise codecs.blame(field, error) from None
+        return pixels
+
+
+def new_buffer(nbytes: int) -> np.ndarray:
+    return np.empty(nbytes, np.uint8)
+
+
+def decode_together(values: Sequence[Any], allocate: Callable[[int], np.ndarray] = new_buffer) -> list[Any]:
+    """The values, with pending pixels decoded back to back. One that fails becomes its `SampleError`."""
+    decoded = list(values)
+    pending = [(place, value) for place, value in enumerate(values) if isinstance(value, PendingPixels)]
+    if pending:
+        buffer, start = allocate(sum(value.nbytes for _, value in pending)), 0
+        for place, value in pending:
+            try:
+                decoded[place] = value.decode(buffer[start : start + value.nbytes])
+                start += value.nbytes
+            except SampleError as error:
+                decoded[place] = error
+    return decoded
+
+
+def concatenate(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """`np.concatenate`, without the copy when the arrays already lie back to back in one buffer."""
+    first, buffer = arrays[0], arrays[0].base
+    if not (isinstance(buffer, np.ndarray) and buffer.flags.c_contiguous):
+        return np.concatenate(arrays)
+    start = end = first.ctypes.data
+    for array in arrays:
+        alike = array.dtype == first.dtype and array.shape[1:] == first.shape[1:] and array.flags.c_contiguous
+        if not alike or array.base is not buffer or array.ctypes.data != end:
+            return np.concatenate(arrays)
+        end += array.nbytes
+    shape = (sum(map(len, arrays)), *first.shape[1:])
+    return np.ndarray(shape, first.dtype, buffer, start - buffer.ctypes.data)

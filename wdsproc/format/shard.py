@@ -1,0 +1,106 @@
+"""Open any shard as a seekable, uncompressed tar."""
+
+import bz2
+import gzip
+import io
+import lzma
+import re
+import subprocess
+import zlib
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+from wdsproc.errors import SampleError, ShardError
+from wdsproc.format.grouping import scan_index
+from wdsproc.format.index import ShardIndex
+from wdsproc.format.locations import PIPE, ShardLocation
+from wdsproc.format.sample import Sample
+from wdsproc.format.sources import CHUNK, FileSource, Source, SourceStream, SpooledSource, digest_of
+
+_DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
+    rb"\x1f\x8b\x08": gzip.open,
+    rb"BZh[1-9]1AY&SY": bz2.open,
+    rb"\xfd7zXZ\x00": lzma.open,
+}
+
+
+class OpenShard:
+    """`source` reads the tar. A compressed or piped shard is copied to `scratch` as it is read."""
+
+    def __init__(self, location: ShardLocation, scratch: Path | None = None) -> None:
+        self.location = location
+        self._stored: FileSource | SpooledSource = (
+            SpooledSource(_command_output(location), scratch) if location.is_pipe else FileSource(location.address)
+        )
+        self.stamp = self._current_stamp()
+        self.source = self._stored
+        beginning = self._stored.read(0, 10)
+        for magic, decompressor in _DECOMPRESSORS.items():
+            if re.match(magic, beginning):
+                self.source = SpooledSource(_decompressed(self._stored, decompressor), scratch)
+
+    def scan(self, stop_after: int | None = None) -> ShardIndex:
+        return scan_index(self.source, stop_after)
+
+    def samples(self, index: ShardIndex) -> Iterator[Sample]:
+        return (index.sample(position, self.source) for position in range(len(index)))
+
+    def digest(self) -> str:
+        """The hash of the shard as it is stored, compressed or not."""
+        return digest_of(self._stored)
+
+    def check_unchanged(self) -> None:
+        if self._current_stamp() != self.stamp:
+            raise ShardError("the file changed while it was being read")
+
+    def _current_stamp(self) -> tuple[int, int]:
+        return self._stored.stamp() if isinstance(self._stored, FileSource) else (0, 0)
+
+    def close(self) -> None:
+        self.source.close()
+        self._stored.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+@contextmanager
+def naming(place: object) -> Iterator[None]:
+    """Say where a shard's or a sample's error happened."""
+    try:
+        yield
+    except (ShardError, SampleError) as error:
+        raise type(error)(f"{place}: {error}") from None
+
+
+def _command_output(location: ShardLocation) -> Generator[bytes]:
+    command = location.address.removeprefix(PIPE)
+    process = subprocess.Popen(
+        command, shell=True, cwd=location.folder, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE
+    )
+    assert isinstance(process.stdout, io.BufferedReader)
+    try:
+        while chunk := process.stdout.read1(CHUNK):
+            yield chunk
+        if status := process.wait():
+            raise ShardError(f"its command exited with status {status}")
+    finally:
+        process.kill()
+        process.stdout.close()
+        process.wait()
+
+
+def _decompressed(stored: Source, decompressor: Callable[..., Any]) -> Generator[bytes]:
+    try:
+        with decompressor(io.BufferedReader(SourceStream(stored), CHUNK)) as stream:
+            while chunk := stream.read(CHUNK):
+                yield chunk
+    except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise
+        raise ShardError(f"the compressed file is cut or damaged ({error}). Copy or download it again") from None

@@ -1,0 +1,98 @@
+"""Image preprocessing in batches on the device, with Pillow's results."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from wdsproc.errors import UsageError
+
+_FILTERS = {0: "nearest-exact", 2: "bilinear", 3: "bicubic"}  # By Pillow's numbers.
+_CONVNEXT_STRETCHES_FROM = 384
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    resize: int | tuple[int, int] | None  # The short side, or height and width.
+    crop: tuple[int, int] | None
+    filter: str
+    scale: float
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    @classmethod
+    def declared_by(cls, processor: Any) -> "Preprocessing":
+        """Read a transformers image processor, and prove on a test picture that we read it right."""
+        resize: int | tuple[int, int] | None = None
+        crop = (processor.crop_size["height"], processor.crop_size["width"]) if processor.do_center_crop else None
+        if processor.do_resize:
+            short_side = processor.size.get("shortest_edge")
+            resize = short_side or (processor.size.get("height"), processor.size.get("width"))
+            if short_side and (crop_share := getattr(processor, "crop_pct", None)):
+                crop = (short_side, short_side)
+                resize = int(short_side / crop_share) if short_side < _CONVNEXT_STRETCHES_FROM else crop
+        preprocessing = cls(
+            resize,
+            crop,
+            _FILTERS.get(int(processor.resample), "bicubic"),
+            processor.rescale_factor if processor.do_rescale else 1.0,
+            tuple(np.broadcast_to(processor.image_mean if processor.do_normalize else 0.0, 3).tolist()),
+            tuple(np.broadcast_to(processor.image_std if processor.do_normalize else 1.0, 3).tolist()),
+        )
+        if not preprocessing._agrees_with(processor):
+            raise UsageError(f"wdsproc cannot reproduce its preprocessing ({type(processor).__name__})")
+        return preprocessing
+
+    def with_size(self, size: int | tuple[int, int]) -> "Preprocessing":
+        """A pair stretches the picture. One number gives a square, by cropping unless the model stretches."""
+        if isinstance(size, tuple):
+            return replace(self, resize=size, crop=None)
+        if isinstance(self.resize, tuple):
+            return replace(self, resize=(size, size), crop=None)
+        return replace(self, resize=size, crop=(size, size))
+
+    def resized_size(self, height: int, width: int) -> tuple[int, int]:
+        if not isinstance(self.resize, int):
+            return self.resize or (height, width)
+        long_side = int(self.resize * max(height, width) / min(height, width))
+        return (self.resize, long_side) if height <= width else (long_side, self.resize)
+
+    def output_size(self, height: int, width: int) -> tuple[int, int]:
+        return self.crop or self.resized_size(height, width)
+
+    def __call__(self, frames: torch.Tensor) -> torch.Tensor:
+        """From uint8 (N, H, W, 3) to float32 (N, 3, h, w)."""
+        pixels = frames.permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.contiguous_format)
+        height, width = self.resized_size(*pixels.shape[2:])
+        crop_height, crop_width = self.crop or (height, width)
+        # Pillow resizes the width first, and rounds to bytes after each pass.
+        pixels = _centre(self._resample(pixels, (pixels.shape[2], width)), 3, crop_width)
+        pixels = _centre(self._resample(pixels, (height, crop_width)), 2, crop_height)
+        mean, std = (pixels.new_tensor(values).view(3, 1, 1) for values in (self.mean, self.std))
+        return torch.addcmul(-mean / std, pixels, self.scale / std)
+
+    def _resample(self, pixels: torch.Tensor, size: tuple[int, int]) -> torch.Tensor:
+        if pixels.shape[2:] == size:
+            return pixels
+        resampled = functional.interpolate(pixels, size, mode=self.filter, antialias=self.filter.startswith("bi"))
+        return resampled.add_(0.5).floor_().clamp_(0, 255)
+
+    def _agrees_with(self, processor: Any) -> bool:
+        if isinstance(self.resize, tuple) and None in self.resize:
+            return False
+        picture = np.random.default_rng(0).integers(0, 256, (151, 203, 3), np.uint8)
+        theirs = processor(images=picture, return_tensors="pt")["pixel_values"]
+        ours = self(torch.from_numpy(picture[None]))
+        one_level = self.scale / min(self.std)
+        return bool(theirs.shape == ours.shape and (theirs - ours).abs().mean() < 0.25 * one_level)
+
+
+def _centre(pixels: torch.Tensor, axis: int, length: int) -> torch.Tensor:
+    """The middle of an axis, with black around it if the axis is too short."""
+    spare = pixels.shape[axis] - length
+    if spare >= 0:
+        return pixels.narrow(axis, spare // 2, length)
+    before = -(spare // 2)
+    return functional.pad(pixels, (0, 0) * (3 - axis) + (before, -spare - before))

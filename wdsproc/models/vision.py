@@ -1,0 +1,87 @@
+"""transformers vision models, as functions from pixels to features."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import transformers
+
+from wdsproc.errors import UsageError, name_some
+from wdsproc.models.device import use_precision
+from wdsproc.models.preprocess import Preprocessing
+from wdsproc.models.pretrained import load_quietly
+
+
+@dataclass(frozen=True)
+class _Family:
+    model_class: str
+    global_output: str | None = "pooler_output"  # None: the class token.
+    fixed_size: bool = False  # Its position embeddings fit one size unless it is told to interpolate them.
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+_CLIP = _Family("CLIPVisionModelWithProjection", "image_embeds", fixed_size=True)
+_SIGLIP = _Family("SiglipVisionModel", fixed_size=True)
+_FAMILIES = {
+    "dinov2": _Family("Dinov2Model"),
+    "dinov2_with_registers": _Family("Dinov2WithRegistersModel"),
+    # Most ViT checkpoints have no pooler, and transformers would fill one with random weights.
+    "vit": _Family("ViTModel", None, fixed_size=True, options={"add_pooling_layer": False}),
+    "resnet": _Family("ResNetModel"),
+    "convnext": _Family("ConvNextModel"),
+    "clip": _CLIP,
+    "clip_vision_model": _CLIP,
+    "siglip": _SIGLIP,
+    "siglip_vision_model": _SIGLIP,
+}
+
+
+class VisionModel:
+    def __init__(self, location: str, revision: str | None, device: str, precision: str) -> None:
+        load_quietly()
+        config = transformers.AutoConfig.from_pretrained(location, revision=revision, trust_remote_code=False)
+        if config.model_type not in _FAMILIES:
+            raise UsageError(
+                f"it is a '{config.model_type}' model, and the step `frames` knows {', '.join(_FAMILIES)}. "
+                "Any other can run in a step of your own"
+            )
+        self._family = _FAMILIES[config.model_type]
+        self._config = getattr(config, "vision_config", config)
+        if config.model_type == "clip":  # The image tower's own config often has a default here.
+            self._config.projection_dim = config.projection_dim
+        self._dtype = use_precision(precision)
+        model, report = getattr(transformers, self._family.model_class).from_pretrained(
+            location,
+            revision=revision,
+            config=self._config,
+            dtype=self._dtype,
+            output_loading_info=True,
+            **self._family.options,
+        )
+        if missing := sorted(key for key in report["missing_keys"] if not key.endswith("num_batches_tracked")):
+            raise UsageError(f"its checkpoint lacks weights, which would be left random: {name_some(missing)}")
+        self.network = model.to(device).eval()
+        self.preprocessing = Preprocessing.declared_by(
+            transformers.AutoImageProcessor.from_pretrained(
+                location, revision=revision, backend="pil", trust_remote_code=False
+            )
+        )
+
+    @torch.inference_mode()
+    def __call__(self, pixels: torch.Tensor, patches: bool) -> torch.Tensor:
+        """Float32 (N, D), or (N, P, D) with the patches row by row."""
+        height, width = pixels.shape[2:]
+        options = {}
+        if self._family.fixed_size and not height == width == self._config.image_size:
+            options["interpolate_pos_encoding"] = True
+        output = self.network(pixel_values=pixels.to(self._dtype), **options)
+        hidden: torch.Tensor = output.last_hidden_state
+        if not patches:
+            name = self._family.global_output
+            features = hidden[:, 0] if name is None else output[name].flatten(1)
+        elif hidden.ndim == 4:
+            features = hidden.flatten(2).transpose(1, 2)
+        else:  # The class and register tokens come first.
+            features = hidden[:, -(height // self._config.patch_size) * (width // self._config.patch_size) :]
+        # A view would keep all of the hidden state alive.
+        return features.to(torch.float32, memory_format=torch.contiguous_format, copy=True)

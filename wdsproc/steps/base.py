@@ -1,0 +1,115 @@
+"""What the engine needs from a step: its options, its identity, and an encoder."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
+
+from wdsproc.errors import SampleError
+from wdsproc.format.selectors import Selector
+from wdsproc.steps.pins import Pins
+
+Precision = Literal["float32", "bfloat16", "float16"]
+Count = Annotated[int, Field(gt=0, strict=True)]
+Texts = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+
+
+def recipe_folder(validation: ValidationInfo) -> Path:
+    assert validation.context is not None
+    folder: Path = validation.context["folder"]
+    return folder
+
+
+@dataclass(slots=True)
+class Result:
+    """One sample's values by part, where "" is the main one, and anything worth counting about it."""
+
+    parts: dict[str, Any]
+    counts: dict[str, int] = field(default_factory=dict)
+
+
+Outcome = Result | SampleError | None  # None filters the sample out.
+
+
+class StepCodeError(Exception):
+    """A user's code raised; the exception that it raised is the cause."""
+
+
+class Encoder(ABC):
+    """A step that is loaded on a device."""
+
+    def __init__(self) -> None:
+        self.constants: dict[str, Any] = {}
+
+    @abstractmethod
+    def __call__(self, columns: Sequence[list[Any]], batch_size: int) -> list[Outcome]:
+        """An outcome for each sample. `columns` has a list of values for each selector."""
+
+
+class Step(BaseModel, ABC):
+    """A step's entry in the recipe."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    # Raised whenever the same options come to give other values, and when a default changes.
+    values_version: ClassVar[int] = 1
+    # Options that do not change values, or that `identity` replaces with what they stand for.
+    not_identifying: ClassVar[set[str]] = {"batch_size"}
+
+    use: str
+    sources: Texts = Field(alias="from", min_length=1, max_length=1)
+    batch_size: Count | None = None
+    dtype: Literal["float32", "float16", "float64"] = "float32"
+    precision: Precision | None = None
+
+    @property
+    def title(self) -> str:
+        """What is loaded, for messages."""
+        return self.use
+
+    @property
+    def selectors(self) -> list[Selector]:
+        return [Selector(text) for text in self.sources]
+
+    @property
+    def suffixes(self) -> list[str] | None:
+        """What follows the step's name in each field that it writes; None if only running it can tell."""
+        return [".npy"]
+
+    def settled(self, pins: Pins) -> Self:
+        """A copy with the defaults that depend on the machine or the day filled in."""
+        return self.model_copy(update={"precision": self.precision or "float32"})
+
+    def identity(self, pins: Pins) -> dict[str, Any]:
+        """All that decides a settled step's values. Defaults stay out, so a new option changes no old key."""
+        options = self.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude=self.not_identifying)
+        return options | {"values_version": self.values_version}
+
+    def provenance(self, pins: Pins) -> dict[str, Any]:
+        """What `dataset_info.json` says about a settled step, beside its key and fields."""
+        options = self.model_dump(mode="json", by_alias=True, exclude={"use", "batch_size", "precision", "revision"})
+        if len(self.sources) == 1:
+            options["from"] = self.sources[0]
+        return {"use": self.use, "options": options, "precision": self.precision}
+
+    @abstractmethod
+    def default_batch_size(self, device: str) -> int: ...
+
+    def samples_per_call(self, batch_size: int) -> int:
+        """How many samples the encoder gets at a time, at most."""
+        return batch_size
+
+    @property
+    def wants_full_calls(self) -> bool:
+        """Whether a call keeps its number of samples even when they decode to a great many bytes."""
+        return False
+
+    @abstractmethod
+    def load(self, device: str) -> Encoder: ...
+
+
+def describe_value(value: Any) -> str:
+    return f"a {value.dtype} array of shape {value.shape}" if hasattr(value, "shape") else f"{value!r:.60}"

@@ -1,0 +1,77 @@
+"""What a recipe leaves open is settled at the first run, recorded, and reused by later ones."""
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from wdsproc.errors import UsageError
+from wdsproc.format.sources import digest_of_file
+
+_ALWAYS_HASHED_BELOW = 1 << 20  # Two quick edits can leave a small file's size and time the same.
+
+
+class Pins:
+    def __init__(self, recorded: dict[str, Any], has_bfloat16: Callable[[], bool] = bool) -> None:
+        self._recorded = recorded
+        self._has_bfloat16 = has_bfloat16
+        self.used: dict[str, Any] = {}
+
+    def fast_precision(self, use: str) -> str:
+        """bfloat16 if the first run's devices had it."""
+        return self._pin(f"precision of {use}", lambda: "bfloat16" if self._has_bfloat16() else "float32")
+
+    def revision(self, repository: str, named: str | None) -> str:
+        """A hub model's commit. A branch or tag that the recipe names is looked up every time."""
+        if named is not None:
+            return _resolve_revision(repository, named)
+        return self._pin(f"revision of {repository}", lambda: _resolve_revision(repository, None))
+
+    def digest(self, path: Path) -> str:
+        """The hash of a file's content, or of the names and contents of a folder's files."""
+        if path.is_dir():
+            return digest_of_json({file.relative_to(path).as_posix(): self.digest(file) for file in _files(path)})
+        try:
+            status = path.stat()
+        except OSError as error:
+            raise UsageError(f"cannot read {path}: {error.strerror}") from None
+        if status.st_size < _ALWAYS_HASHED_BELOW:
+            return digest_of_file(path)
+        return self._pin(f"hash of {path} at {status.st_size} {status.st_mtime_ns}", lambda: digest_of_file(path))
+
+    def _pin(self, name: str, settle: Callable[[], str]) -> str:
+        if name not in self.used:
+            self.used[name] = self._recorded.get(name) or settle()
+        return str(self.used[name])
+
+
+def digest_of_json(value: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
+
+
+def _files(folder: Path) -> Iterator[Path]:
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        folders[:] = [name for name in folders if not name.startswith(".") and name != "__pycache__"]
+        yield from (Path(parent, name) for name in names if not name.startswith("."))
+
+
+def _resolve_revision(repository: str, revision: str | None) -> str:
+    from huggingface_hub import HfApi, errors
+
+    try:
+        return str(HfApi().resolve_revision(repository, revision=revision).resolved)
+    except errors.RevisionResolutionError:
+        raise UsageError(
+            f"the model '{repository}' is not in the local cache, and the Hugging Face hub cannot be reached. "
+            "Run once with a connection, or name a folder that holds the model"
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise UsageError(f"the model '{repository}' has no revision '{revision}'") from None
+    except (errors.HfHubHTTPError, errors.HFValidationError):
+        raise UsageError(
+            f"the model '{repository}' is neither a folder nor a model that the Hugging Face hub will give us. "
+            "Check the name; for a private or gated model, run `hf auth login`"
+        ) from None

@@ -1,0 +1,57 @@
+"""Steps whose `model` is a hub name or a folder."""
+
+import os
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from pydantic import Field, ValidationInfo, field_validator, model_validator
+
+from wdsproc.steps.base import Step, recipe_folder
+from wdsproc.steps.pins import Pins
+
+
+class PretrainedStep(Step):
+    not_identifying: ClassVar[set[str]] = Step.not_identifying | {"model", "revision"}
+
+    model: str = Field(min_length=1)  # A folder is kept as an absolute path.
+    revision: str | None = None
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _find_folder(cls, model: Any, validation: ValidationInfo) -> Any:
+        if not isinstance(model, str | os.PathLike) or not model:
+            return model
+        name = os.fspath(model)
+        path = recipe_folder(validation) / os.path.expanduser(name)
+        if path.is_dir():
+            return os.path.abspath(path)
+        if path.exists() or name.startswith((".", "/", "~")):
+            raise ValueError(f"{path} is not a folder")
+        return name
+
+    @model_validator(mode="after")
+    def _check_revision(self) -> Self:
+        if self.is_folder and self.revision is not None:
+            raise ValueError(f"`revision` is for hub models, and {self.model} is a folder")
+        return self
+
+    @property
+    def title(self) -> str:
+        return self.model
+
+    @property
+    def is_folder(self) -> bool:
+        return os.path.isabs(self.model)
+
+    def settled(self, pins: Pins) -> Self:
+        revision = None if self.is_folder else pins.revision(self.model, self.revision)
+        return super().settled(pins).model_copy(update={"revision": revision})
+
+    def identity(self, pins: Pins) -> dict[str, Any]:
+        return super().identity(pins) | {"model": self._weights(pins)}
+
+    def provenance(self, pins: Pins) -> dict[str, Any]:
+        return super().provenance(pins) | {"weights_xxh3_128" if self.is_folder else "revision": self._weights(pins)}
+
+    def _weights(self, pins: Pins) -> str | None:
+        return pins.digest(Path(self.model)) if self.is_folder else self.revision

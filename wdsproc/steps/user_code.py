@@ -1,0 +1,65 @@
+"""Find and import `file.py:name` or `package.module:name`."""
+
+import importlib.machinery
+import importlib.util
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from wdsproc.errors import UsageError, suggestion
+from wdsproc.steps.base import StepCodeError
+
+
+def source_file(module: str, folder: Path) -> Path:
+    """Where the code is. Nothing is imported, since that could take seconds and import torch."""
+    if module.endswith(".py"):
+        path = folder / Path(module).expanduser()
+        if not path.is_file():
+            raise UsageError(f"the step file {path} does not exist")
+        return path
+    top, *inner = module.split(".")
+    finder = importlib.machinery.PathFinder
+    spec = finder.find_spec(top, [str(folder)]) if top else None
+    if top and (spec is None or spec.origin is None):  # A bare folder of that name yields to an installed package.
+        spec = importlib.util.find_spec(top) or spec
+    for name in inner:
+        spec = spec and finder.find_spec(name, list(spec.submodule_search_locations or []))
+    if spec is None or spec.origin is None or not spec.has_location:
+        raise UsageError(f"there is no module '{module}' beside the recipe or on Python's path")
+    return Path(spec.origin)
+
+
+def import_object(module: str, name: str, folder: Path) -> Any:
+    # Python trusts cached bytecode whose source has the same size and second, and would run an old edit.
+    sys.dont_write_bytecode = True
+    path = source_file(module, folder)
+    sys.path.insert(0, str(path.parent if module.endswith(".py") else folder))
+    with running_user_code():
+        loaded = _import_file(path) if module.endswith(".py") else importlib.import_module(module)
+    if not callable(getattr(loaded, name, None)):
+        raise UsageError(f"{path} has no function or class '{name}'.{suggestion(name, dir(loaded))}")
+    return getattr(loaded, name)
+
+
+@contextmanager
+def running_user_code() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise StepCodeError from error
+
+
+def _import_file(path: Path) -> Any:
+    # Under its own name, so that its objects can be pickled, unless another module has that name.
+    name = path.stem
+    while name in sys.modules:
+        if getattr(sys.modules[name], "__file__", None) == str(path):
+            return sys.modules[name]
+        name += "_"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,100 @@
+"""Text for people: warnings and progress on stderr, sizes, durations and tables."""
+
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from datetime import timedelta
+from typing import Self
+
+from rich import filesize
+from rich.cells import cell_len
+
+_SECONDS_BETWEEN_LINES = 10.0
+
+
+def printable(text: object) -> str:
+    """Keys, captions and paths come from data, so their control characters must not reach the terminal."""
+    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in str(text))
+
+
+def warn(message: object) -> None:
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + ("" if number == 1 else "s")
+
+
+def size(nbytes: float) -> str:
+    return filesize.decimal(round(nbytes))
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds < 60 else str(timedelta(seconds=round(seconds)))
+
+
+def shape(axes: Iterable[int | None] | None) -> str:
+    return "" if axes is None else "(" + ", ".join("?" if axis is None else str(axis) for axis in axes) + ")"
+
+
+def table(rows: Iterable[Sequence[object]]) -> list[str]:
+    """Lines with aligned columns. Nothing is wrapped or cut, so that the text can be searched."""
+    cells = [[printable(cell).replace("\n", r"\n") for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    return [
+        "".join(f"  {cell}{' ' * (width - cell_len(cell))}" for cell, width in zip(row, widths, strict=True)).rstrip()
+        for row in cells
+    ]
+
+
+class Progress:
+    """A bar with rate and time left on a terminal; elsewhere a plain line now and then."""
+
+    def __init__(self, title: str, unit: str = "sample") -> None:
+        self._title, self._unit = printable(title), unit
+        self._started = self._last_line = time.monotonic()
+        self._status = ""
+        self._bar = None
+        if sys.stderr.isatty():
+            from rich import console, progress
+
+            self._bar = progress.Progress(
+                progress.TextColumn("{task.description}", markup=False),
+                progress.BarColumn(bar_width=20),
+                progress.TextColumn("{task.fields[status]}", markup=False),
+                console=console.Console(stderr=True),
+                redirect_stdout=False,
+            )
+            self._task = self._bar.add_task(self._title, total=1.0, status="starting")
+
+    def start_clock(self) -> None:
+        """Leave the time so far, such as loading a model, out of the rate."""
+        self._started = time.monotonic()
+
+    def update(self, fraction: float, done: int, detail: str = "") -> None:
+        now = time.monotonic()
+        elapsed = max(now - self._started, 1e-3)
+        parts = [f"{fraction:.0%}", detail, count(done, self._unit), f"{done / elapsed:,.1f}/s"]
+        if 0 < fraction < 1:
+            parts.append(f"{duration(elapsed * (1 - fraction) / fraction)} left")
+        self._status = ", ".join(filter(None, parts))
+        if self._bar:
+            self._bar.update(self._task, completed=fraction, status=self._status)
+        elif now - self._last_line >= _SECONDS_BETWEEN_LINES:
+            self._print_line()
+
+    def _print_line(self) -> None:
+        if self._status:
+            warn(f"{self._title}: {self._status}")
+        self._status, self._last_line = "", time.monotonic()
+
+    def __enter__(self) -> Self:
+        if self._bar:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar:
+            self._bar.stop()
+        else:
+            self._print_line()

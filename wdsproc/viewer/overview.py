@@ -1,0 +1,110 @@
+"""`wdsproc inspect`: what a dataset holds, how far it got, and what was rejected."""
+
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from wdsproc import terminal
+from wdsproc.format.dataset import Dataset, find_dataset
+from wdsproc.format.info import declared, is_ours, is_unfinished
+from wdsproc.format.locations import Addresses
+from wdsproc.format.store import Store
+from wdsproc.terminal import count
+from wdsproc.viewer.peek import peek
+
+Overview = dict[str, Any]
+
+
+def overview(addresses: Addresses, most_rejected: int | None = 20) -> Overview:
+    """Plain JSON values. `n_samples` is null when only reading every shard could tell."""
+    dataset = find_dataset(addresses)
+    seen = peek(dataset.shards)
+    fields = {name: spec.declaration(seen.n_decoded) for name, spec in seen.specs.items()}
+    ours = {Path(folder): info for folder, info in dataset.infos.items() if is_ours(info)}
+    steps = declared(dataset.info, "steps")
+    fields |= declared(dataset.info, "fields")
+    made_by = {field: {"step": name} for name, step in steps.items() for field in step["fields"]}
+    unfinished = [folder for folder, info in ours.items() if is_unfinished(info)]
+    result: Overview = {
+        "complete": not (unfinished or dataset.missing) if ours else None,
+        "n_shards": len(dataset.shards),
+        "size": sum(shard.size for shard in dataset.shards),
+        "n_samples": _n_samples(dataset, seen.counts),
+        "n_filtered": sum(info.get("n_filtered", 0) for info in ours.values()),
+        "n_rejected": sum(info.get("n_rejected", 0) for info in ours.values()),
+        "missing_shards": dataset.missing,
+        "fields": {name: spec | made_by.get(name, {}) for name, spec in fields.items()},
+        "steps": {name: {key: step[key] for key in step if key != "constants"} for name, step in steps.items()},
+        "rejected": list(islice((note for folder in ours for note in _rejected(Store(folder))), most_rejected)),
+        "progress": [progress for folder in unfinished if (progress := _progress(Store(folder)))],
+    }
+    for progress in result["progress"]:
+        for key in ("n_filtered", "n_rejected"):
+            result[key] += progress[key]
+    return result
+
+
+def overview_lines(found: Overview) -> Iterator[str]:
+    state = {True: ", complete", False: ", UNFINISHED", None: ""}[found["complete"]]
+    samples = "samples not counted" if found["n_samples"] is None else count(found["n_samples"], "sample")
+    yield f"{count(found['n_shards'], 'shard')}, {terminal.size(found['size'])}, {samples}{state}"
+    if found["complete"] is not None:
+        yield f"{found['n_filtered']:,} filtered, {found['n_rejected']:,} rejected"
+    yield from (f"missing: {shard}" for shard in found["missing_shards"])
+    for progress in found["progress"]:
+        yield f"{progress['n_done']:,} of {count(progress['n_shards'], 'shard')} done. Run the recipe again to finish"
+        yield from (f"failed: {stem}: {reason.splitlines()[0]}" for stem, reason in progress["failures"].items())
+    if found["fields"]:
+        yield ""
+        rows = (_field_row(name, spec, found["steps"]) for name, spec in found["fields"].items())
+        yield from terminal.table([("field", "dtype", "shape", "made by"), *rows])
+    if found["rejected"]:
+        yield ""
+        rows = ((note["shard"], note["key"], note["step"] or "", note["reason"]) for note in found["rejected"])
+        yield from terminal.table([("rejected from", "key", "step", "reason"), *rows])
+        if (more := found["n_rejected"] - len(found["rejected"])) > 0:
+            yield f"  and {more:,} more; --all-rejected lists them"
+
+
+def _field_row(name: str, spec: dict[str, Any], steps: dict[str, Any]) -> tuple[str, str, str, str]:
+    step = steps.get(spec.get("step", ""))
+    maker = f"{spec['step']} ({step['options'].get('model') or step['use']})" if step else ""
+    shape = terminal.shape(spec["shape"]) + (" in some samples" if spec.get("optional") else "")
+    return name, spec["dtype"] or "mixed", shape.strip(), maker
+
+
+def _n_samples(dataset: Dataset, counted: list[int]) -> int | None:
+    if len(counted) == len(dataset.shards):
+        return sum(counted)
+    listings = [dataset.listing(shard) for shard in dataset.shards]
+    return sum(listing["nsamples"] for listing in listings if listing) if all(listings) else None
+
+
+def _rejected(store: Store) -> Iterator[dict[str, Any]]:
+    for stem, record in sorted(store.read_records().items()):
+        if record and record.n_rejected:
+            for note in store.read_notes(stem):
+                if note.outcome == "rejected":
+                    details = {"reason": note.reason, "traceback": note.traceback}
+                    yield {"shard": stem, "key": note.key, "step": note.step, **details}
+
+
+def _progress(store: Store) -> dict[str, Any] | None:
+    state = store.read_state()
+    if state is None:
+        return None
+    pending = set(state.pending)
+    done = {
+        stem: record
+        for stem, record in store.read_records().items()
+        if record and (stem not in pending or record.finished_at >= state.started_at)
+    }
+    return {
+        "folder": str(store.path),
+        "n_shards": state.n_shards,
+        "n_done": state.n_shards - len(pending - set(done)),
+        "n_filtered": sum(record.n_filtered for record in done.values()),
+        "n_rejected": sum(record.n_rejected for record in done.values()),
+        "failures": {stem: reason for stem, reason in state.failures.items() if stem not in done},
+    }

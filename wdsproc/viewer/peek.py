@@ -1,0 +1,66 @@
+"""Learn what a dataset's fields are from its first samples."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from wdsproc.errors import SampleError
+from wdsproc.format import codecs
+from wdsproc.format.info import FieldSpec, add_specs
+from wdsproc.format.locations import ShardLocation
+from wdsproc.format.pixels import PendingPixels
+from wdsproc.format.selectors import Selector, group_fields
+from wdsproc.format.shard import OpenShard, naming
+
+_MOST_BYTES = 32 << 20
+_MOST_SHARDS = 64
+_SAMPLES_DECODED = 32
+
+
+@dataclass
+class Peek:
+    """Fields are by selector, so numbered frames are one entry."""
+
+    specs: dict[str, FieldSpec] = field(default_factory=dict)
+    examples: dict[str, Any] = field(default_factory=dict)
+    n_decoded: int = 0
+    counts: list[int] = field(default_factory=list)  # Of the shards that were read to their end.
+
+
+def peek(shards: Sequence[ShardLocation]) -> Peek:
+    found, budget = Peek(), _MOST_BYTES
+    for location in shards[:_MOST_SHARDS]:
+        with naming(location), OpenShard(location) as shard:
+            index = shard.scan(stop_after=budget)
+            selectors = {text: Selector.of_field(text) for text in group_fields(index.fields)}
+            for sample in islice(shard.samples(index), _SAMPLES_DECODED - found.n_decoded):
+                found.n_decoded += 1
+                for text, selector in selectors.items():
+                    if not selector.positions(sample.fields):
+                        continue
+                    try:
+                        value = b"" if codecs.needs_torch(text) else selector.fetch(sample)
+                    except SampleError:
+                        value = b""
+                    add_specs(found.specs, {text: _spec(text, value)})
+                    found.examples.setdefault(text, value)
+        if not index.whole:
+            break
+        found.counts.append(len(index))
+        budget -= int(index.spans[:, :2].sum(axis=1).max(initial=0))
+        if budget <= 0 or (location.is_pipe and found.n_decoded):
+            break
+    return found
+
+
+def _spec(field: str, value: Any) -> FieldSpec:
+    if isinstance(value, PendingPixels):
+        return FieldSpec("uint8", value.shape)
+    if isinstance(value, np.ndarray):
+        return FieldSpec(value.dtype.name, value.shape)
+    if codecs.extension(field) in ("json", "jsn") and not isinstance(value, bytes):
+        return FieldSpec("json", None)
+    return FieldSpec(type(value).__name__, None)

@@ -1,0 +1,76 @@
+"""`wdsproc init`: a recipe that runs as it is, for the fields that a dataset has."""
+
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import yaml
+
+from wdsproc import terminal
+from wdsproc.errors import UsageError
+from wdsproc.format.dataset import open_dataset
+from wdsproc.format.locations import PIPE, local_path, shard_names, split_names
+from wdsproc.format.pixels import PendingPixels
+from wdsproc.viewer.peek import peek
+
+_MODELS = {"frames": "facebook/dinov2-small", "text": "sentence-transformers/sentence-t5-base"}
+_STEP_NAMES = {"frames": "dino", "text": "t5"}
+_CAPTION_KEY = re.compile(r"captions?|texts?|description|prompt|task", re.IGNORECASE)
+_OWN_STEP = """\
+  # mine:
+  #   use: my_steps.py:embed    # def embed(batch): one result for each sample
+  #   from: {}"""
+
+
+def starter_recipe(address: str) -> str:
+    recipe: dict[str, Any] = {"input": address, "output": "encoded"}
+    if not address.startswith(PIPE):
+        path = local_path(address)
+        recipe["input"] = os.path.abspath(path)  # We cannot know where the recipe will be saved.
+        if path.is_dir() and not shard_names(path) and (splits := split_names(path)):
+            recipe["splits"], address = splits, str(path / splits[0])
+    seen = peek(open_dataset(address).shards)
+    if not seen.specs:
+        raise UsageError(f"there are no samples in {address}")
+    taken = {field.lower().partition(".")[0] for field in seen.specs}
+    steps = {}
+    for field, value in seen.examples.items():
+        if seen.specs[field].count * 2 > seen.n_decoded:
+            for use, selector in _candidates(field, value):
+                names = (f"{_STEP_NAMES[use]}{f'-{number}' if number > 1 else ''}" for number in range(1, 1000))
+                name = next(name for name in names if name not in taken and name not in steps)
+                steps[name] = {"use": use, "from": selector, "model": _MODELS[use]}
+    rows = ((field, spec.dtype or "mixed", terminal.shape(spec.shape)) for field, spec in seen.specs.items())
+    return "\n".join(
+        [
+            "# Fields in the first samples:",
+            *(f"#{line}" for line in terminal.table(rows)),
+            "# Paths are relative to this file. Try it with: wdsproc run RECIPE --try 8",
+            _dump(recipe),
+            _dump({"steps": steps}) if steps else "steps:",
+            _OWN_STEP.format(terminal.printable(next(iter(seen.specs))).replace("\n", " ")),
+        ]
+    )
+
+
+def _candidates(field: str, value: Any) -> Iterator[tuple[str, str]]:
+    """Pairs of a built-in step and a selector that suits it."""
+    if isinstance(value, PendingPixels):
+        yield "frames", field
+    elif _is_text(value):
+        yield "text", field
+    else:
+        is_list = isinstance(value, list) and bool(value)
+        entry = value[0] if is_list else value
+        for key, item in entry.items() if isinstance(entry, dict) else ():
+            if _CAPTION_KEY.fullmatch(str(key)) and _is_text(item):
+                yield "text", f"{field}:{'[].' if is_list else ''}{key}"
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) or (isinstance(value, list) and {type(item) for item in value} == {str})
+
+
+def _dump(value: dict[str, Any]) -> str:
+    return yaml.safe_dump(value, sort_keys=False, allow_unicode=True, width=10_000).rstrip()
