@@ -8,15 +8,29 @@ from wdsproc.errors import SampleError, ShardError, UsageError, WdsprocError
 if TYPE_CHECKING:
     from wdsproc.engine.run import run
     from wdsproc.engine.summary import RunFailed, RunSummary
+    from wdsproc.loader.dataset import ShardDataset
+    from wdsproc.loader.loader import make_loader
 
 __version__ = "0.1.0"
-__all__ = ["RunFailed", "RunSummary", "SampleError", "ShardError", "UsageError", "WdsprocError", "run"]
+__all__ = [
+    "RunFailed",
+    "RunSummary",
+    "SampleError",
+    "ShardDataset",
+    "ShardError",
+    "UsageError",
+    "WdsprocError",
+    "make_loader",
+    "run",
+]
 
 # Imported on first use, so that `import wdsproc` is quick and never imports torch.
 _HOMES = {
     "run": "engine.run",
     "RunFailed": "engine.summary",
     "RunSummary": "engine.summary",
+    "ShardDataset": "loader.dataset",
+    "make_loader": "loader.loader",
 }
 
 

@@ -30,11 +30,11 @@ def size(nbytes: float) -> str:
 
 
 def duration(seconds: float) -> str:
-    return f"{seconds:.1f} s" if seconds < 60 else str(timedelta(seconds=round(seconds)))
+    return f"{seconds:.1f} s" if seconds < 600 else str(timedelta(seconds=round(seconds)))
 
 
 def shape(axes: Iterable[int | None] | None) -> str:
-    return "" if axes is None else "(" + ", ".join("?" if axis is None else str(axis) for axis in axes) + ")"
+    return "" if axes is None else str(tuple(axes)).replace("None", "?")
 
 
 def table(rows: Iterable[Sequence[object]]) -> list[str]:
@@ -67,9 +67,9 @@ class Progress:
             )
             self._task = self._bar.add_task(self._title, total=1.0, status="starting")
 
-    def start_clock(self) -> None:
-        """Leave the time so far, such as loading a model, out of the rate."""
-        self._started = time.monotonic()
+    def leave_out(self, seconds: float) -> None:
+        """Keep time that will not recur, such as loading a model, out of the rate."""
+        self._started += seconds
 
     def update(self, fraction: float, done: int, detail: str = "") -> None:
         now = time.monotonic()

@@ -102,7 +102,9 @@ def _check_shard(location: ShardLocation, dataset: Dataset) -> tuple[int, list[s
                     if value != listing[name]
                 )
             fields = [(Selector.of_field(name), spec) for name, spec in declared(info, "fields").items()]
-            faults = (f"key {sample.key}: {fault}" for sample in shard.samples(index) for fault in _faults(sample, fields))
+            faults = (
+                f"key {sample.key}: {fault}" for sample in shard.samples(index) for fault in _faults(sample, fields)
+            )
             problems += islice(faults, _PROBLEMS_PER_SHARD)
     except (ShardError, OSError) as error:
         return 0, [*problems, explain(error)]

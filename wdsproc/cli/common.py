@@ -5,10 +5,14 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NoReturn
+from typing import Annotated, NoReturn
+
+from typer import Argument
 
 from wdsproc.errors import WdsprocError, explain
 from wdsproc.terminal import printable, warn
+
+Shards = Annotated[list[str], Argument(help="A folder, files, a glob, a brace pattern or pipe:COMMAND.")]
 
 
 class _Stopped(BaseException):

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, Typer
 
-from wdsproc.cli.common import show
+from wdsproc.cli.common import Shards, show
 from wdsproc.errors import UsageError
 
 if TYPE_CHECKING:
@@ -30,6 +30,23 @@ def folder(
     from wdsproc.format.locations import local_path
 
     show(pack_folder(sources, local_path(output), _limits(max_samples, max_size)))
+
+
+def reshard(
+    shards: Shards,
+    output: Output,
+    max_samples: MaxSamples = 10_000,
+    max_size: MaxSize = "1GB",
+    shuffle: Annotated[int | None, Option(min=0, metavar="SEED", help="Shuffle all samples.")] = None,
+    scratch: Annotated[Path | None, Option(help="Room for one copy of the data. Default: inside OUT.")] = None,
+) -> None:
+    """Cut a dataset into shards of another size, and perhaps shuffle it."""
+    from wdsproc.convert.reshard import reshard
+    from wdsproc.convert.writer import describe_written
+    from wdsproc.format.locations import local_path
+
+    folder = local_path(output)
+    show(describe_written(folder, reshard(shards, folder, _limits(max_samples, max_size), shuffle, scratch)))
 
 
 def _limits(max_samples: int, max_size: str) -> "ShardLimits":

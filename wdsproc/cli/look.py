@@ -5,10 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from wdsproc.cli.common import show
+from wdsproc.cli.common import Shards, show
 from wdsproc.terminal import count
-
-Shards = Annotated[list[str], Argument(help="A folder, files, a glob, a brace pattern or pipe:COMMAND.")]
 
 
 def init(shards: Annotated[str, Argument(help="A folder, file, glob, brace pattern or pipe:COMMAND.")]) -> None:

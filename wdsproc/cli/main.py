@@ -15,6 +15,7 @@ app = typer.Typer(
 app.command()(run.run)
 app.command()(look.init)
 app.add_typer(convert.pack, name="pack")
+app.command()(convert.reshard)
 app.command()(look.inspect)
 app.command()(look.verify)
 

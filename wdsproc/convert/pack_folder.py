@@ -25,7 +25,9 @@ class Packed:
 
     def __str__(self) -> str:
         skipped = (f"  skipped {kind}: {number:,}" for kind, number in self.skipped.items())
-        return "\n".join([describe_written(self.folder, self.info), f"  fields: {name_some(self.fields, 20)}", *skipped])
+        return "\n".join(
+            [describe_written(self.folder, self.info), f"  fields: {name_some(self.fields, 20)}", *skipped]
+        )
 
 
 def pack_folder(sources: Sequence[Path], output: Path, limits: ShardLimits) -> Packed:

@@ -29,20 +29,24 @@ class DatasetWriter:
         self._open: tuple[PendingFile, TarWriter] | None = None
 
     @property
-    def n_shards_ended(self) -> int:
-        return len(self._shards)
+    def temporary_folder(self) -> Path:
+        return self._store.temporary_folder
 
     def has_key(self, key: str) -> bool:
         """Whether the shard that is being written has this key."""
         return self._open is not None and key in self._open[1]
 
+    def has_room(self, sample: Sample) -> bool:
+        if self._open is None:
+            return True
+        tar = self._open[1]
+        size = tar.size + stored_size(sample) + len(END_MARKER)
+        return len(tar) < self._limits.max_samples and size <= self._limits.max_size
+
     def add(self, sample: Sample) -> None:
-        if self._open:
-            tar = self._open[1]
-            is_full = tar.size + stored_size(sample) + len(END_MARKER) > self._limits.max_size
-            # Two samples with one key in one shard would be read as one.
-            if is_full or len(tar) == self._limits.max_samples or sample.key in tar:
-                self.end_shard()
+        # Two samples with one key in one shard would be read as one.
+        if self.has_key(sample.key) or not self.has_room(sample):
+            self.end_shard()
         if not self._open:
             file = self._files.enter_context(self._store.new_file())
             self._open = file, TarWriter(file.write)

@@ -4,7 +4,6 @@ import re
 import traceback
 from pathlib import Path
 
-import wdsproc
 from wdsproc.errors import WdsprocError, explain
 from wdsproc.steps.base import StepCodeError
 
@@ -30,7 +29,7 @@ def root_cause(error: BaseException) -> BaseException:
 def user_traceback(error: BaseException) -> str:
     """The traceback, from the first frame that is not ours."""
     report = traceback.TracebackException.from_exception(error)
-    ours = (f"{Path(wdsproc.__file__).parent}/", "<frozen importlib")
+    ours = (f"{Path(__file__).parents[1]}/", "<frozen importlib")
     while report.stack and (report.stack[0].filename.startswith(ours) or "contextlib" in report.stack[0].filename):
         del report.stack[0]
     return "".join(report.format()).rstrip()

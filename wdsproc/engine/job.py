@@ -35,9 +35,7 @@ class Item:
         """The input's fields and the earlier results. A result hides an input field of its name."""
         seen = self.sample
         for name in step.reads:
-            result = self.results[name]
-            hidden = {field.lower() for field in result.fields}
-            seen = seen.pick([at for at, field in enumerate(seen.fields) if field.lower() not in hidden]) + result
+            seen = seen.overlaid(self.results[name])
         return seen
 
 

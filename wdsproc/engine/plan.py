@@ -85,8 +85,8 @@ def make_plan(recipe: Recipe, input: Dataset, store: Store, steps: list[KeyedSte
     _refuse_foreign_shards(store, stems | set(records))
     orphans = {stem: record for stem, record in records.items() if stem not in stems}
     renamable: defaultdict[int, list[Record]] = defaultdict(list)
-    for record in filter(None, orphans.values()):
-        renamable[record.source.size].append(record)
+    for orphan in filter(None, orphans.values()):
+        renamable[orphan.source.size].append(orphan)
 
     def look_up(shard: ShardLocation) -> Record | None:
         record = records.get(shard.stem)
@@ -150,7 +150,9 @@ def _same_input(shard: ShardLocation, candidates: list[Record]) -> Record | None
     if shard.is_pipe or not alike:
         return None
     source = FileIdentity(shard.size, shard.mtime_ns, digest_of_file(shard.address))
-    return next((replace(old, place=shard.place, source=source) for old in alike if old.source.digest == source.digest), None)
+    return next(
+        (replace(old, place=shard.place, source=source) for old in alike if old.source.digest == source.digest), None
+    )
 
 
 def _with_intact_output(record: Record, store: Store) -> Record | None:

@@ -84,7 +84,9 @@ class Stage:
         if job.error or not items:
             return None
         step = job.task.steps[self._position]
-        return self._decoders.submit(decode_batch, job, step, items, inf if step.step.wants_full_calls else _BATCH_BYTES)
+        return self._decoders.submit(
+            decode_batch, job, step, items, inf if step.step.wants_full_calls else _BATCH_BYTES
+        )
 
     def _encode(self, window: _Window) -> Chunk:
         job = window.chunk.job

@@ -1,5 +1,6 @@
 """Turn the workers' events into a run's progress."""
 
+import time
 from collections.abc import Sequence
 
 from wdsproc.engine.messages import Advanced, Event, Failed, Finished, Loading, Notice, Task
@@ -15,18 +16,14 @@ class Tracker:
         total = sum(sizes)
         self._weights = [size / total for size in sizes] if all(sizes) else [1 / len(tasks)] * len(tasks)
         self._under_way: dict[int, Advanced] = {}
-        self._announced: set[str] = set()
+        self._loading_since: dict[str, float | None] = {}
         self._shards, self._samples, self._fraction = 0, 0, 0.0
 
     def see(self, event: Event) -> None:
         if isinstance(event, Notice):
             warn(event.text)
         elif isinstance(event, Loading):
-            if event.step not in self._announced:
-                self._announced.add(event.step)
-                warn(f"{event.step}: loading")
-            if event.is_done and not (self._samples or self._under_way):
-                self._progress.start_clock()
+            self._see_loading(event)
         elif isinstance(event, Advanced):
             self._under_way[event.task] = event
             self._show()
@@ -39,6 +36,15 @@ class Tracker:
             else:
                 warn(f"failed: {self._tasks[event.task].location}: {event.message}")
             self._show()
+
+    def _see_loading(self, event: Loading) -> None:
+        """Workers load side by side, so only the first to start and the first to finish count."""
+        if event.step not in self._loading_since:
+            self._loading_since[event.step] = time.monotonic()
+            warn(f"{event.step}: loading")
+        elif event.is_done and (since := self._loading_since[event.step]):
+            self._loading_since[event.step] = None
+            self._progress.leave_out(time.monotonic() - since)
 
     def _show(self) -> None:
         under_way = self._under_way.values()

@@ -16,7 +16,24 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 EXTENSIONS = frozenset(
-    ["jpg", "jpeg", "jfif", "png", "webp", "bmp", "tif", "tiff", "ppm", "pgm", "pbm", "pnm", "avif", "jp2", "img", "image"]
+    [
+        "jpg",
+        "jpeg",
+        "jfif",
+        "png",
+        "webp",
+        "bmp",
+        "tif",
+        "tiff",
+        "ppm",
+        "pgm",
+        "pbm",
+        "pnm",
+        "avif",
+        "jp2",
+        "img",
+        "image",
+    ]
 )
 # Left to itself Pillow tries every format it knows, and for some of them it starts another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
@@ -41,25 +58,26 @@ class EncodedImage:
         self.shape = (height, width, 3)
 
     def decode_into(self, pixels: np.ndarray) -> None:
+        """Fill uint8 (H, W, 3), or the first three channels of (H, W, 4)."""
         if self._is_plain_jpeg:
             try:
-                simplejpeg.decode_jpeg(self._data, buffer=pixels)
+                simplejpeg.decode_jpeg(self._data, "RGB" if pixels.shape[2] == 3 else "RGBX", buffer=pixels)
                 return
             except ValueError as error:
                 # Pillow would paint over damaged data without a word.
                 if _HARMLESS_JPEG_WARNING not in str(error):
                     raise SampleError(f"damaged JPEG ({error})") from None
-        pixels[...] = _rgb(_open(self._data))
+        pixels[..., :3] = _rgb(_open(self._data))
 
 
 def _open(data: bytes) -> "Image":
-    from PIL import Image
+    from PIL import Image, UnidentifiedImageError
 
     if Image.MAX_IMAGE_PIXELS is not None:
         Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, limits.IMAGE_PIXELS.value)
     try:
         return Image.open(io.BytesIO(data), formats=_FORMATS)
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise SampleError(f"not an image, or a damaged one: it starts with {data[:16]!r}") from None
     except Image.DecompressionBombError:
         raise limits.IMAGE_PIXELS.refusal("the image") from None
@@ -87,6 +105,6 @@ def _rgb(image: "Image") -> np.ndarray:
     if image.mode == "F":
         raise SampleError("a floating-point image has no fixed range. Store it as .npy")
     if image.mode.startswith("I"):  # Pillow's own conversion would clip 16-bit grey at 255.
-        return (np.asarray(image).clip(0, 0xFFFF) >> 8)[..., None]
+        return np.expand_dims(np.asarray(image).clip(0, 0xFFFF) >> 8, 2)
     image.info.pop("transparency", None)
     return np.asarray(image.convert("RGB"))

@@ -15,7 +15,6 @@ from wdsproc.format.sample import Sample
 from wdsproc.format.sources import Source
 
 
-
 @dataclass
 class ShardIndex:
     """Members sit in one array, because a Python object for each would grow with the shard."""

@@ -97,7 +97,7 @@ def local_path(address: Address, base: Path = Path()) -> Path:
 def _expand_braces(pattern: str) -> list[str]:
     try:
         return list(braceexpand.braceexpand(pattern, escape=False))
-    except braceexpand.UnbalancedBracesError:
+    except ValueError:  # Unbalanced, and so meant literally.
         return [pattern]
 
 

@@ -1,7 +1,7 @@
 """Decode the images of a whole batch into one buffer, so that nobody has to stack them afterwards."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -33,24 +33,36 @@ class PendingPixels:
         """The pixels, in `buffer` if one of `nbytes` is given."""
         pixels = np.empty(self.shape, np.uint8) if buffer is None else buffer.reshape(self.shape)
         frames = pixels.reshape(len(self._images), *self.shape[-3:])
-        for field, image, frame in zip(self._fields, self._images, frames, strict=True):
-            try:
-                image.decode_into(frame)
-            except Exception as error:
-                raise codecs.blame(field, error) from None
+        for number, frame in enumerate(frames):
+            self._decode_frame(number, frame)
         return pixels
 
+    def decode_channels_first(self) -> np.ndarray:
+        """The pixels as (3, H, W) or (T, 3, H, W), contiguous."""
+        height, width, _ = self.shape[-3:]
+        planes = np.empty((len(self._images), 3, height * width), np.uint8)
+        scratch = np.empty(height * width * 4 + 2, np.uint8)
+        frame = scratch[:-2].reshape(height, width, 4)
+        # Each channel is the low byte of a word. Narrowing words is three times as quick as transposing bytes.
+        words = np.ndarray((3, height * width), "<u4", scratch, strides=(1, 4))
+        for number, target in enumerate(planes):
+            self._decode_frame(number, frame)
+            np.copyto(target, words, casting="unsafe")
+        return planes.reshape(*self.shape[:-3], 3, height, width)
 
-def new_buffer(nbytes: int) -> np.ndarray:
-    return np.empty(nbytes, np.uint8)
+    def _decode_frame(self, number: int, frame: np.ndarray) -> None:
+        try:
+            self._images[number].decode_into(frame)
+        except Exception as error:
+            raise codecs.blame(self._fields[number], error) from None
 
 
-def decode_together(values: Sequence[Any], allocate: Callable[[int], np.ndarray] = new_buffer) -> list[Any]:
+def decode_together(values: Sequence[Any]) -> list[Any]:
     """The values, with pending pixels decoded back to back. One that fails becomes its `SampleError`."""
     decoded = list(values)
     pending = [(place, value) for place, value in enumerate(values) if isinstance(value, PendingPixels)]
     if pending:
-        buffer, start = allocate(sum(value.nbytes for _, value in pending)), 0
+        buffer, start = np.empty(sum(value.nbytes for _, value in pending), np.uint8), 0
         for place, value in pending:
             try:
                 decoded[place] = value.decode(buffer[start : start + value.nbytes])

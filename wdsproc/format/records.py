@@ -49,7 +49,7 @@ class Record:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Record":
-        nested = {
+        nested: dict[str, Any] = {
             "source": FileIdentity(**stored["source"]),
             "output": stored["output"] and FileIdentity(**stored["output"]),
             "steps": [StepRecord(**step) for step in stored["steps"]],

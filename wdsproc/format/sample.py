@@ -41,6 +41,15 @@ class Sample:
             [self.spans[position] for position in positions],
         )
 
+    def overlaid(self, other: "Sample") -> "Sample":
+        """Both samples' fields. Where they share one, the other's is taken."""
+        return self.pick(_not_hidden(self.fields, other.fields)) + other
+
+    def in_memory(self) -> "Sample":
+        """A copy that no longer needs its files to be open."""
+        members = self.read(range(len(self.fields))) if self.fields else []
+        return Sample(self.key, self.fields, tuple(map(MemorySource, members)), [(0, len(data), 0) for data in members])
+
     def renamed(self, fields: Iterable[str]) -> "Sample":
         """The same bytes under other field names, and so without their old headers."""
         return Sample(self.key, tuple(fields), self.sources, [(offset, size, 0) for offset, size, _ in self.spans])
@@ -69,11 +78,12 @@ def repeated_field(fields: tuple[str, ...]) -> str | None:
     return next((field for field, count in Counter(map(str.lower, fields)).items() if count > 1), None)
 
 
+@lru_cache(maxsize=1024)
+def _not_hidden(fields: tuple[str, ...], by: tuple[str, ...]) -> list[int]:
+    hidden = set(map(str.lower, by))
+    return [position for position, field in enumerate(fields) if field.lower() not in hidden]
+
+
 def numeric_order(name: str) -> tuple[list[str | int], str]:
     """A sort key that puts `frame_2` before `frame_10`."""
     return [int(part) if index % 2 else part for index, part in enumerate(_DIGITS.split(name.lower()))], name
-
-
-def field_pattern(field: str) -> str:
-    """The glob that covers a numbered field and its siblings: `frame_*.jpg` for `frame_0007.jpg`."""
-    return re.sub(r"[0-9]+(?=\.[^0-9][^.]*(\.gz)?$)", "*", field, count=1)

@@ -1,7 +1,6 @@
 """Selectors name what to read from a sample: `jpg`, `jpg;png`, `frame_*.jpg`, `meta.json:label`, `__key__`."""
 
 import re
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
@@ -12,11 +11,12 @@ import numpy as np
 
 from wdsproc.errors import SampleError, UsageError, name_some, suggestion
 from wdsproc.format import codecs
-from wdsproc.format.images import EncodedImage
+from wdsproc.format.images import EXTENSIONS, EncodedImage
 from wdsproc.format.pixels import PendingPixels
-from wdsproc.format.sample import Sample, field_pattern, numeric_order, repeated_field
+from wdsproc.format.sample import Sample, numeric_order, repeated_field
 
 KEY = "__key__"
+_FRAME_NUMBER = re.compile(rf"(?<=[._-])[0-9]+(?=\.({'|'.join(EXTENSIONS)})$)", re.IGNORECASE)
 _WILDCARD = re.compile(r"[*?]|\[[^]]+\]")
 
 
@@ -34,9 +34,9 @@ class Selector:
 
     @classmethod
     def of_field(cls, field: str) -> "Selector":
-        """For a name or glob that came out of a shard, in which `:` and `;` mean nothing."""
+        """For a name that came from `group_fields`, in which `:` and `;` mean nothing and `*` is a number."""
         selector = cls("*")
-        selector.text, selector.patterns = field, (field.lower(),)
+        selector.text, selector.patterns = field, (field.lower().replace("*", "[0-9]*"),)
         return selector
 
     @property
@@ -115,10 +115,8 @@ class FieldFilter:
 
 
 def group_fields(fields: Iterable[str]) -> list[str]:
-    """Selectors that cover these fields, with numbered siblings as one glob."""
-    patterns = {field: field_pattern(field) for field in fields}
-    siblings = Counter(patterns.values())
-    return list(dict.fromkeys(pattern if siblings[pattern] > 1 else field for field, pattern in patterns.items()))
+    """The fields' names, with numbered frames as one glob: `frame_*.jpg` for `frame_0007.jpg`."""
+    return list(dict.fromkeys(_FRAME_NUMBER.sub("*", field, count=1) for field in fields))
 
 
 @lru_cache(maxsize=4096)

@@ -41,6 +41,10 @@ class OpenShard:
             if re.match(magic, beginning):
                 self.source = SpooledSource(_decompressed(self._stored, decompressor), scratch)
 
+    @property
+    def is_compressed(self) -> bool:
+        return self.source is not self._stored
+
     def scan(self, stop_after: int | None = None) -> ShardIndex:
         return scan_index(self.source, stop_after)
 

@@ -34,8 +34,12 @@ class Store:
         """A tar of the rejected samples' members, under a name that no reader takes for a shard."""
         return self.path / HIDDEN / "rejects" / f"{stem}.members"
 
+    @property
+    def temporary_folder(self) -> Path:
+        return self.path / HIDDEN / "tmp"
+
     def new_file(self) -> PendingFile:
-        return PendingFile(self._temporary)
+        return PendingFile(self.temporary_folder)
 
     def write_info(self, info: Info) -> None:
         self._write(self.path / INFO_NAME, encode_info(info))
@@ -48,7 +52,7 @@ class Store:
             path.unlink(missing_ok=True)
 
     def remove_temporary_files(self) -> None:
-        shutil.rmtree(self._temporary, ignore_errors=True)
+        shutil.rmtree(self.temporary_folder, ignore_errors=True)
 
     def require_empty(self) -> None:
         """Refuse a folder that holds files which are not ours to replace."""
@@ -130,14 +134,10 @@ class Store:
             path.unlink()
 
     def _write(self, target: Path, data: bytes) -> None:
-        write_whole(target, data, self._temporary)
+        write_whole(target, data, self.temporary_folder)
 
     def _notes_path(self, stem: str) -> Path:
         return self.path / HIDDEN / "notes" / f"{stem}.jsonl"
-
-    @property
-    def _temporary(self) -> Path:
-        return self.path / HIDDEN / "tmp"
 
     @property
     def _records(self) -> Path:

@@ -78,7 +78,7 @@ class _Window:
         pax = pax[only_time & (record_length > 0) & (record_length < 100) & (steps[pax + 2] > 0)]
         steps[pax] = steps[pax + 2] + 2
         self._header_blocks[pax] = 3
-        self._steps = memoryview(steps)
+        self._steps = steps.data  # Single items come faster from a memoryview.
 
     def walk(self, position: int) -> tuple[list[int], int]:
         """The blocks at which plain entries follow each other from here, and the position after them."""
@@ -100,7 +100,7 @@ class _Window:
         return Files(names, np.stack([self._start + (rows + 1) * BLOCK, self._sizes[rows], header_blocks * BLOCK], 1))
 
     def _checked_headers(self, rows: np.ndarray) -> np.ndarray:
-        headers = self._blocks[rows]
+        headers: np.ndarray = self._blocks[rows]
         stated = (headers[:, 148:154] - ord("0")) @ _OCTAL_PLACES[-6:]
         headers[:, 148:156] = ord(" ")
         # A half block's sum fits 16 bits, which NumPy adds much faster than 32.

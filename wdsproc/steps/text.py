@@ -97,7 +97,9 @@ class _TextEncoder(Encoder):
             else:
                 rows = self._model.tokens(texts)
             for position, text, (embedding, ids) in zip(batch, texts, rows, strict=True):
-                entry = _Encoded(embedding, ids, lengths[position] > costs[position], embedding.nbytes + len(text) + 400)
+                entry = _Encoded(
+                    embedding, ids, lengths[position] > costs[position], embedding.nbytes + len(text) + 400
+                )
                 encoded[text] = entry
                 if entry.nbytes <= self._cache.maxsize:
                     self._cache[text] = entry

@@ -69,6 +69,7 @@ class UserStep(Step):
         module, _, name = self.use.rpartition(":")
         target = import_object(module, name, self._folder)
         options = dict(self.model_extra or {})
+        call: Any
         if inspect.isclass(target):
             self._check_call(target, [], {"device": device} | options)
             with running_user_code():

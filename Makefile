@@ -1,0 +1,47 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.installed
+
+# Paths reach the shell through the environment, so that no character in them means anything to it.
+given = $(if $(filter command line,$(origin $(1))),$(value $(1)))
+export JOB_RECIPE := $(call given,RECIPE)
+export JOB_INPUT := $(call given,INPUT)
+export JOB_OUTPUT := $(call given,OUTPUT)
+export JOB_SHARDS := $(call given,SHARDS)
+unexport RECIPE INPUT OUTPUT SHARDS
+
+.PHONY: shards example test lint bench
+
+# make shards [RECIPE=job.yaml [INPUT=...] [OUTPUT=...]] [ARGS="--device cpu"]
+shards: $(READY)
+ifneq ($(JOB_RECIPE),)
+	$(BIN)/wdsproc run "$$JOB_RECIPE" $(if $(JOB_INPUT),--input "$$JOB_INPUT") $(if $(JOB_OUTPUT),--output "$$JOB_OUTPUT") $(ARGS)
+else ifneq ($(JOB_INPUT)$(JOB_OUTPUT),)
+	$(error INPUT and OUTPUT need a RECIPE. `$(BIN)/wdsproc init SHARDS` prints one)
+else
+	PYTHONPATH=tools $(BIN)/python -m demo shards
+	$(BIN)/wdsproc run shards/demo.yaml $(ARGS)
+endif
+
+# make example [SHARDS=shards/val] [ARGS="--gif first.gif"]
+example: $(READY)
+	$(BIN)/python tools/example_load.py $(if $(JOB_SHARDS),--shards "$$JOB_SHARDS") $(ARGS)
+
+test: $(READY)
+	$(BIN)/pytest $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# make bench [ARGS="run loader"]
+bench: $(READY)
+	PYTHONPATH=tools $(BIN)/python -m bench $(ARGS)
+
+$(READY): requirements.txt pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -r requirements.txt
+	$(BIN)/pip install --quiet --no-deps --editable .
+	touch $@

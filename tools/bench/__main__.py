@@ -1,0 +1,21 @@
+"""`python -m bench [SUITE ...]`"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from bench import loader, run, scale
+
+SUITES = {"run": run, "scale": scale, "loader": loader}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}; default: all")
+    parser.add_argument("--scratch", help="a folder with 6 GB free; default: the system's temporary folder")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - set(SUITES):
+        parser.error(f"no suite {', '.join(unknown)}")
+    for name in arguments.suites or SUITES:
+        with tempfile.TemporaryDirectory(prefix="wdsproc-bench-", dir=arguments.scratch) as folder:
+            print(f"\n{SUITES[name].__doc__}", flush=True)
+            SUITES[name].main(Path(folder))

@@ -1,0 +1,52 @@
+"""Run both sides of a comparison in fresh processes on the same cores, and report their ratio."""
+
+import multiprocessing
+import os
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stderr
+from io import StringIO
+
+ROUNDS = 3
+ALL_CORES = sorted(os.sched_getaffinity(0))
+
+
+def on_cores(n_cores: int, function: Callable):
+    """The function's result, from a fresh process that may use only so many cores."""
+    os.sched_setaffinity(0, ALL_CORES[:n_cores])
+    try:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            return pool.submit(_quietly, function).result()
+    finally:
+        os.sched_setaffinity(0, ALL_CORES)
+
+
+def rate(work: Callable[[], int]) -> float:
+    """Samples per second, for work that returns how many samples it did."""
+    started = time.perf_counter()
+    return work() / (time.perf_counter() - started)
+
+
+def compare(title: str, n_cores: int, ours: Callable[[], float], baseline: Callable[[], float], target: float) -> None:
+    """The sides take turns, so that a busy spell slows both. The round with the median ratio is shown."""
+    rounds = [(on_cores(n_cores, ours), on_cores(n_cores, baseline)) for _ in range(ROUNDS)]
+    ratios = [our_rate / their_rate for our_rate, their_rate in rounds]
+    ratio = statistics.median_low(ratios)
+    our_rate, their_rate = rounds[ratios.index(ratio)]
+    figures = f"{our_rate:,.1f}/s against {their_rate:,.1f}/s = {ratio:.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+    report(f"{title}, {n_cores} core{'s' * (n_cores > 1)}", figures, f"{target:g}x", ratio >= target)
+
+
+def report(title: str, figures: str, target: str, is_met: bool) -> None:
+    print(f"  {title:<40} {figures:<58} target {target}: {'met' if is_met else 'MISSED'}", flush=True)
+
+
+def core_counts() -> list[int]:
+    return [1, 2][: len(ALL_CORES)]
+
+
+def _quietly(function: Callable):
+    with redirect_stderr(StringIO()):
+        return function()

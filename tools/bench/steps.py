@@ -1,0 +1,31 @@
+"""Steps that cost next to nothing, so that only the work around them is timed."""
+
+import atexit
+import re
+from pathlib import Path
+
+JOBS = {"small_array": "latents.npy", "corner_pixels": "frame_*.jpg"}
+
+
+def small_array(batch):
+    return [latents[0] * 2 for latents in batch]
+
+
+def corner_pixels(batch):
+    return [frames[:, 0, 0] for frames in batch]
+
+
+class WithPeakMemory:
+    def __init__(self, device, path):
+        atexit.register(lambda: Path(path).write_text(str(peak_megabytes())))
+
+    def __call__(self, batch):
+        return small_array(batch)
+
+
+def peak_megabytes() -> float:
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
+
+
+def recipe(job: str, shards, output) -> dict:
+    return {"input": shards, "output": output, "steps": {"new": {"use": f"{__file__}:{job}", "from": JOBS[job]}}}

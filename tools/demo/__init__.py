@@ -1,0 +1,1 @@
+"""Small synthetic datasets for `make shards`, the tests and the benchmarks."""

@@ -1,0 +1,10 @@
+"""`python -m demo FOLDER` draws the demo's input shards, unless they are there already."""
+
+import sys
+from pathlib import Path
+
+from demo import sequences
+from wdsproc.cli.common import exit_on_error
+
+with exit_on_error():
+    sequences.write_demo(Path(sys.argv[1]))

@@ -1,0 +1,69 @@
+"""`wdsproc reshard`: the same samples, in shards of another size."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from wdsproc.convert.shuffle import shuffled
+from wdsproc.convert.writer import DatasetWriter, ShardLimits, new_dataset
+from wdsproc.format.dataset import Dataset, open_dataset
+from wdsproc.format.info import Info, declared
+from wdsproc.format.locations import Addresses
+from wdsproc.format.sample import Sample
+from wdsproc.format.shard import OpenShard, naming
+from wdsproc.terminal import Progress
+
+_MOST_WAITING = 2000
+
+
+def reshard(
+    shards: Addresses, output: Path, limits: ShardLimits, seed: int | None = None, scratch: Path | None = None
+) -> Info:
+    """With a seed, every order of the samples is equally likely."""
+    dataset = open_dataset(shards)
+    with new_dataset(output, limits) as writer:
+        scratch = scratch or writer.temporary_folder
+        scratch.mkdir(parents=True, exist_ok=True)
+        samples = _read(dataset, scratch)
+        if seed is None:
+            for sample in samples:
+                writer.add(sample)
+        else:
+            _write_keeping_keys_apart(shuffled(samples, seed, scratch), writer)
+        return writer.finish(dataset.info, declared(dataset.info, "fields"), declared(dataset.info, "steps"))
+
+
+def _read(dataset: Dataset, scratch: Path) -> Iterator[Sample]:
+    done = 0
+    with Progress("reshard") as progress:
+        for number, location in enumerate(dataset.shards):
+            with naming(location), OpenShard(location, scratch) as shard:
+                index = shard.scan()
+                yield from shard.samples(index)
+                shard.check_unchanged()
+            done += len(index)
+            progress.update((number + 1) / len(dataset.shards), done)
+
+
+def _write_keeping_keys_apart(samples: Iterable[Sample], writer: DatasetWriter) -> None:
+    """A key that the shard already has waits for the next shard. Ending the shard there would leave it tiny."""
+    waiting: list[Sample] = []
+
+    def start_next_shard() -> None:
+        writer.end_shard()
+        still_waiting = []
+        for sample in waiting:
+            if writer.has_key(sample.key):
+                still_waiting.append(sample)
+            else:
+                writer.add(sample)
+        waiting[:] = still_waiting
+
+    for sample in samples:
+        while not writer.has_room(sample) or len(waiting) == _MOST_WAITING:
+            start_next_shard()
+        if writer.has_key(sample.key):
+            waiting.append(sample)
+        else:
+            writer.add(sample)
+    while waiting:
+        start_next_shard()

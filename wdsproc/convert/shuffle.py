@@ -1,0 +1,56 @@
+"""A full shuffle of more samples than fit in memory: deal them into random piles on disk, then shuffle each pile."""
+
+import json
+import tempfile
+from array import array
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+
+from wdsproc.format.sample import Sample
+from wdsproc.format.sources import CHUNK, FileSource, read_exactly
+
+_PILES = 128
+_LENGTH_BYTES = 8
+
+
+def shuffled(samples: Iterable[Sample], seed: int, scratch: Path) -> Iterator[Sample]:
+    random = np.random.default_rng(seed)
+    with tempfile.TemporaryDirectory(dir=scratch, prefix=".shuffle-") as folder:
+        piles = [Path(folder, str(number)) for number in range(_PILES)]
+        with ExitStack() as stack:
+            files = [stack.enter_context(pile.open("wb")) for pile in piles]
+            for sample in samples:
+                files[random.integers(_PILES)].writelines(_serialised(sample))
+        for pile in piles:
+            source = FileSource(pile)
+            pile.unlink()  # Its space is free once its last sample has been written.
+            for start in random.permutation(_starts(source)).tolist():
+                yield _sample_at(source, start)[0]
+
+
+def _serialised(sample: Sample) -> Iterator[bytes]:
+    description = json.dumps([sample.key, sample.fields, [size for _, size, _ in sample.spans]]).encode()
+    yield len(description).to_bytes(_LENGTH_BYTES) + description
+    for source, (offset, size, _) in zip(sample.sources, sample.spans, strict=True):
+        for start in range(0, size, CHUNK):
+            yield read_exactly(source, offset + start, min(CHUNK, size - start))
+
+
+def _sample_at(source: FileSource, start: int) -> tuple[Sample, int]:
+    """The sample, and where the next one starts."""
+    length = int.from_bytes(read_exactly(source, start, _LENGTH_BYTES))
+    key, fields, sizes = json.loads(read_exactly(source, start + _LENGTH_BYTES, length))
+    *offsets, end = np.cumsum([start + _LENGTH_BYTES + length, *sizes]).tolist()
+    spans = [(offset, size, 0) for offset, size in zip(offsets, sizes, strict=True)]
+    return Sample(key, tuple(fields), (source,) * len(fields), list(spans)), end
+
+
+def _starts(source: FileSource) -> np.ndarray:
+    starts, start, size = array("q"), 0, source.stamp()[0]
+    while start < size:
+        starts.append(start)
+        start = _sample_at(source, start)[1]
+    return np.array(starts, np.int64)

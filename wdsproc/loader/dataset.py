@@ -1,0 +1,117 @@
+"""`ShardDataset`: any sample of a dataset, reading only the fields that are asked for."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from torch.utils.data import Dataset
+
+from wdsproc.format.dataset import open_dataset
+from wdsproc.format.info import Info, declared
+from wdsproc.format.locations import Addresses
+from wdsproc.loader.catalog import Catalog
+from wdsproc.loader.fields import FieldChoice, Fields, Values
+from wdsproc.loader.join import join_shards
+from wdsproc.loader.seeding import Transform
+from wdsproc.terminal import warn
+
+if TYPE_CHECKING:
+    from wdsproc.loader.stream import Pipeline, Stored
+
+_SAMPLES_COMPARED = 256
+
+
+@dataclass(frozen=True)
+class BatchRequest:
+    """All that a worker needs to make a batch, so that workers keep no state between batches."""
+
+    addresses: np.ndarray  # A row each: shard and position.
+    seed: int
+    epoch: int
+
+
+class ShardDataset(Dataset[Any]):
+    """A sample is a dict of the names in `fields`, plus `__key__`. Images are uint8, channels first.
+
+    `fields` maps names to selectors; by default every field comes under its own name. `join` names
+    add-on datasets. `transform` maps one sample to another.
+    """
+
+    def __init__(
+        self,
+        shards: Addresses,
+        fields: FieldChoice = None,
+        join: Sequence[Addresses] | str | os.PathLike[str] | None = None,
+        transform: Callable[..., Any] | None = None,
+    ) -> None:
+        base = open_dataset(shards)
+        add_ons = [open_dataset(one) for one in ([join] if isinstance(join, str | os.PathLike) else join or [])]
+        self._shards = join_shards(base, add_ons)
+        self._fields = Fields(fields)
+        self._transform = None if transform is None else Transform(transform)
+        self.info: Info = {key: value for key, value in base.info.items() if key != "shardlist"}
+        for key in ("fields", "steps"):
+            self.info[key] = {name: it for part in (base, *add_ons) for name, it in declared(part.info, key).items()}
+
+    @cached_property
+    def catalog(self) -> Catalog:
+        """Made on first use, since `stream()` has no need of it."""
+        return Catalog(self._shards)
+
+    @property
+    def n_left_out(self) -> int:
+        """Samples that an add-on lacks."""
+        return self.catalog.n_left_out
+
+    def __len__(self) -> int:
+        return len(self.catalog)
+
+    def __getitem__(self, wanted: int | str | tuple[str, str]) -> Any:
+        """By number, by key, or by shard stem and key."""
+        (sample,) = self._read([self.catalog.locate(wanted)])
+        return self._transform(sample) if self._transform else sample
+
+    def __getitems__(self, request: BatchRequest | Sequence[int]) -> list[Any]:
+        """A whole batch; torch's DataLoader calls this."""
+        if not isinstance(request, BatchRequest):
+            return [self[number] for number in request]
+        samples = self._read(request.addresses.tolist())
+        if not self._transform:
+            return samples
+        numbers = self.catalog.starts[request.addresses[:, 0]] + request.addresses[:, 1]
+        return self._transform.seeded(samples, numbers.tolist(), request.seed, request.epoch)
+
+    def stream(self, shuffle: int = 1000, rank: int | None = None, world_size: int | None = None) -> "Pipeline":
+        """A webdataset pipeline, split by rank and worker. `shuffle` is a buffer size; 0 keeps the stored order."""
+        from wdsproc.loader.stream import Pipeline, StoredSamples
+
+        if lacking := [shard.base.location.stem for shard in self._shards if shard.lacks_add_on]:
+            warn(f"join leaves out {len(lacking):,} shards that an add-on lacks, such as {lacking[0]}")
+        stored = StoredSamples(self._shards, self._fields.needed, shuffle > 0, rank, world_size)
+        pipeline: Pipeline = Pipeline(stored).shuffle(shuffle).map(self._decode_stored)
+        return pipeline
+
+    def varying_fields(self) -> set[str]:
+        """Names of the arrays whose length is declared to vary, or is seen to in the first samples."""
+        shards = np.flatnonzero(self.catalog.counts)[:1].tolist()
+        readers = map(self.catalog.reader, shards)
+        samples = [reader.sample(at) for reader in readers for at in range(min(len(reader), _SAMPLES_COMPARED))]
+        return self._fields.varying(samples, self.info["fields"])
+
+    def _read(self, addresses: Sequence[Sequence[int]]) -> list[Values]:
+        readers = {shard: self.catalog.reader(shard) for shard in {shard for shard, _ in addresses}}
+        try:
+            return [
+                self._fields.decode(readers[shard].sample(position), self._shards[shard].base.location)
+                for shard, position in addresses
+            ]
+        finally:  # After the reading, so that a change is caught whenever it came, and explains any other error.
+            for shard in readers:
+                self._shards[shard].check_unchanged()
+
+    def _decode_stored(self, stored: "Stored") -> Any:
+        sample = self._fields.decode(*stored)
+        return self._transform(sample) if self._transform else sample

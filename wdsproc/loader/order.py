@@ -1,0 +1,133 @@
+"""Which samples each rank gets, and in which order, from the shards' sample counts alone.
+
+An epoch puts the shards in a random order, and each shard's samples in a random order. A rank takes
+one stretch of that sequence, so it touches few shards, and interleaves its shards a few at a time.
+Interleaving keeps each shard's own order. So whatever is left at any moment is again a list of
+stretches of shards, which can be dealt to another number of ranks.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+Remainder = Literal["pad", "drop", "exact"]
+Pieces = np.ndarray  # A row each: shard, start and stop in that shard's order for the epoch.
+
+_SHARD_ORDER, _SAMPLE_ORDER, _INTERLEAVING = range(3)
+
+
+class Deal(NamedTuple):
+    """How the samples were divided, and how many each rank has taken of its share."""
+
+    world_size: int
+    remainder: Remainder
+    taken: int
+
+
+@dataclass(frozen=True)
+class EpochOrder:
+    counts: np.ndarray
+    seed: int
+    epoch: int
+    shuffle: bool
+    mix: int  # Shards that a rank reads at a time.
+
+    def addresses(self, rank: int, deal: Deal, earlier: Sequence[Deal] = ()) -> Iterator[np.ndarray]:
+        """Rows of shard and position: what this rank has yet to take, after the earlier deals of this epoch."""
+        pool = _Pool(self._whole_epoch())
+        for past in earlier:
+            pool = _Pool(self._left_after(pool, past))
+        start, stop = share_bounds(pool.size, rank, deal.world_size, deal.remainder)
+        skip = deal.taken
+        for group in self._groups(pool.cut(start, stop)):
+            if skip < (size := _size(group)):
+                yield self._interleaved(group)[skip:]
+            skip = max(0, skip - size)
+        if deal.taken <= stop - start < share_size(pool.size, rank, deal.world_size, deal.remainder):
+            repeated = start % pool.size
+            yield self._interleaved(pool.cut(repeated, repeated + 1))
+
+    def _whole_epoch(self) -> Pieces:
+        shards = np.flatnonzero(self.counts)
+        if self.shuffle:
+            self._random(_SHARD_ORDER).shuffle(shards)
+        return np.stack([shards, np.zeros_like(shards), self.counts[shards]], axis=1)
+
+    def _left_after(self, pool: "_Pool", deal: Deal) -> Pieces:
+        left = []
+        for rank in range(deal.world_size):
+            start, stop = share_bounds(pool.size, rank, deal.world_size, deal.remainder)
+            taken = deal.taken
+            for group in self._groups(pool.cut(start, stop)):
+                size = _size(group)
+                if taken < size:
+                    if taken:
+                        group[:, 1] += np.bincount(self._turns(group)[:taken], minlength=len(group))
+                    left.append(group[group[:, 1] < group[:, 2]])
+                taken = max(0, taken - size)
+        return np.concatenate([*left, pool.cut(stop, pool.size)])  # With those that `drop` dealt to nobody.
+
+    def _groups(self, pieces: Pieces) -> list[Pieces]:
+        return np.array_split(pieces, -(-len(pieces) // self.mix)) if len(pieces) else []
+
+    def _turns(self, group: Pieces) -> np.ndarray:
+        """For each sample of the group, the piece that it comes from."""
+        turns = np.repeat(np.arange(len(group)), group[:, 2] - group[:, 1])
+        if self.shuffle:
+            self._random(_INTERLEAVING, *group[0].tolist()).shuffle(turns)
+        return turns
+
+    def _interleaved(self, group: Pieces) -> np.ndarray:
+        turns = self._turns(group)
+        positions = np.empty_like(turns)
+        positions[turns.argsort(kind="stable")] = np.concatenate(
+            [self._sample_order(shard)[start:stop] for shard, start, stop in group.tolist()]
+        )
+        return np.stack([group[turns, 0], positions], axis=1)
+
+    def _sample_order(self, shard: int) -> np.ndarray:
+        count = int(self.counts[shard])
+        return self._random(_SAMPLE_ORDER, shard).permutation(count) if self.shuffle else np.arange(count)
+
+    def _random(self, *purpose: int) -> np.random.RandomState:
+        # Unlike Generator, RandomState promises the same numbers in every NumPy, so old checkpoints resume.
+        return np.random.RandomState(
+            np.random.PCG64(np.random.SeedSequence(self.seed, spawn_key=(self.epoch, *purpose)))
+        )
+
+
+def share_bounds(n_samples: int, rank: int, world_size: int, remainder: Remainder) -> tuple[int, int]:
+    each, spare = divmod(n_samples, world_size)
+    if remainder == "drop":
+        spare = 0
+    return rank * each + min(rank, spare), (rank + 1) * each + min(rank + 1, spare)
+
+
+def share_size(n_samples: int, rank: int, world_size: int, remainder: Remainder) -> int:
+    """With padding, which is one repeated sample on each rank whose share is short."""
+    start, stop = share_bounds(n_samples, 0 if remainder == "pad" else rank, world_size, remainder)
+    return stop - start
+
+
+def _size(pieces: Pieces) -> int:
+    return int((pieces[:, 2] - pieces[:, 1]).sum())
+
+
+class _Pool:
+    """Pieces laid end to end."""
+
+    def __init__(self, pieces: Pieces) -> None:
+        self._pieces = pieces
+        self._ends = np.cumsum(pieces[:, 2] - pieces[:, 1])
+        self.size = _size(pieces)
+
+    def cut(self, start: int, stop: int) -> Pieces:
+        if start >= stop:
+            return self._pieces[:0]
+        first, last = np.searchsorted(self._ends, [start, stop - 1], side="right")
+        pieces = self._pieces[first : last + 1].copy()
+        pieces[0, 1] = pieces[0, 2] - (self._ends[first] - start)
+        pieces[-1, 2] -= self._ends[last] - stop
+        return pieces
