@@ -28,7 +28,7 @@ example: $(READY)
 	$(BIN)/python tools/example_load.py $(if $(JOB_SHARDS),--shards "$$JOB_SHARDS") $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -9,7 +9,7 @@ import copy
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -100,13 +100,13 @@ class TraversalWebDataset:
         return self.latent_names[index] if index < len(self.latent_names) else f"factor_{index}"
 
     def _pipeline(self, wanted: Callable[[Stored], bool] | None, batch_size: int | None) -> Pipeline:
-        pipeline: Pipeline = Pipeline(StoredSamples(self._shards, _EVERY_FIELD.needed, bool(self.shardshuffle)))
+        pipeline = Pipeline(StoredSamples(self._shards, _EVERY_FIELD.needed, bool(self.shardshuffle)))
         if wanted:
             pipeline = pipeline.select(wanted)
         pipeline = pipeline.shuffle(self.shuffle).map(self._sequence)
         if batch_size is not None:
             pipeline = pipeline.batched(batch_size, ForTransfer(self._collate) if self._keeps_bytes else self._collate)
-        return pipeline
+        return cast(Pipeline, pipeline)
 
     def _sequence(self, stored: Stored) -> Values:
         values = _EVERY_FIELD.decode(*stored)

@@ -48,5 +48,6 @@ def core_counts() -> list[int]:
 
 
 def _quietly(function: Callable):
+    multiprocessing.set_start_method("fork", force=True)  # As in a script of the user's, which was not spawned.
     with redirect_stderr(StringIO()):
         return function()

@@ -62,7 +62,7 @@ def pack_folder(sources: Sequence[Path], output: Path, limits: ShardLimits) -> P
 def sample_of_files(key: str, members: Sequence[tuple[str, str]]) -> Sample:
     """From pairs of field and path. The files are read when the sample is written."""
     fields, paths = zip(*members, strict=True)
-    return Sample(key, fields, tuple(map(PathSource, paths)), [(0, os.path.getsize(path), 0) for path in paths])
+    return Sample.of_sources(key, fields, map(PathSource, paths), list(map(os.path.getsize, paths)))
 
 
 def _file_names(source: Path, output: Path) -> Iterator[str]:

@@ -32,9 +32,9 @@ def shuffled(samples: Iterable[Sample], seed: int, scratch: Path) -> Iterator[Sa
 
 
 def _serialised(sample: Sample) -> Iterator[bytes]:
-    description = json.dumps([sample.key, sample.fields, [size for _, size, _ in sample.spans]]).encode()
+    description = json.dumps([sample.key, sample.fields, sample.sizes]).encode()
     yield len(description).to_bytes(_LENGTH_BYTES) + description
-    for source, (offset, size, _) in zip(sample.sources, sample.spans, strict=True):
+    for source, offset, size in zip(sample.sources, sample.offsets, sample.sizes, strict=True):
         for start in range(0, size, CHUNK):
             yield read_exactly(source, offset + start, min(CHUNK, size - start))
 
@@ -44,8 +44,7 @@ def _sample_at(source: FileSource, start: int) -> tuple[Sample, int]:
     length = int.from_bytes(read_exactly(source, start, _LENGTH_BYTES))
     key, fields, sizes = json.loads(read_exactly(source, start + _LENGTH_BYTES, length))
     *offsets, end = np.cumsum([start + _LENGTH_BYTES + length, *sizes]).tolist()
-    spans = [(offset, size, 0) for offset, size in zip(offsets, sizes, strict=True)]
-    return Sample(key, tuple(fields), (source,) * len(fields), list(spans)), end
+    return Sample(key, tuple(fields), (source,) * len(fields), offsets, sizes, [0] * len(sizes)), end
 
 
 def _starts(source: FileSource) -> np.ndarray:

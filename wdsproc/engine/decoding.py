@@ -54,4 +54,4 @@ def decode_batch(job: Job, step: KeyedStep, items: Sequence[Item], most_bytes: f
 def _decoded_size(value: Any, selector: Selector, sample: Sample) -> int:
     if isinstance(value, PendingPixels) or hasattr(value, "nbytes"):
         return int(value.nbytes)
-    return sum(sample.spans[position][1] for position in selector.positions(sample.fields))
+    return sum(sample.sizes[position] for position in selector.positions(sample.fields))

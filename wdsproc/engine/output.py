@@ -88,7 +88,9 @@ class ShardOutput:
         return file, TarWriter(file.write)
 
     def _take_stock(self, step: str, result: Sample) -> None:
-        for field, source, (offset, size, _) in zip(result.fields, result.sources, result.spans, strict=True):
+        for field, source, offset, size in zip(
+            result.fields, result.sources, result.offsets, result.sizes, strict=True
+        ):
             if self._step_of_field.get(field) != step:
                 self._claim(field, step)
             if field.endswith(".npy"):

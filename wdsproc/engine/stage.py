@@ -104,7 +104,7 @@ def _estimate_bytes(item: Item, selectors: Sequence[Selector]) -> int:
     sample = item.sample
     for selector in selectors:
         if positions := selector.positions(sample.fields):
-            stored = sample.spans[positions[0]][1] * len(positions)
+            stored = sample.sizes[positions[0]] * len(positions)
             nbytes += stored * _expansion(sample.fields[positions[0]])
     return nbytes
 

@@ -48,8 +48,10 @@ def _storable(value: Any, dtype: str) -> np.ndarray:
     # JAX's bfloat16 and float8 are not among NumPy's own kinds.
     if array.dtype.kind not in "fc" and "float" not in array.dtype.name:
         raise SampleError(f"the result is {value!r:.60}. Return an array, a number, a string or a dict")
-    with np.errstate(over="ignore"):
-        stored = array if array.dtype.kind == "c" else array.astype(dtype, copy=False)
+    stored = array
+    if array.dtype != dtype and array.dtype.kind != "c":
+        with np.errstate(over="ignore"):
+            stored = array.astype(dtype)
     if not np.isfinite(stored).all():
         if np.isfinite(array).all():
             raise SampleError(f"the result reaches {np.abs(array).max():.3g}, which overflows dtype {dtype}")

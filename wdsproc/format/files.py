@@ -8,6 +8,8 @@ from typing import Any, Self
 
 from wdsproc.errors import UsageError
 
+_BUFFER_BYTES = 1 << 16
+
 
 class PendingFile:
     """A file under a temporary name. Leaving its `with` block unpublished removes it."""
@@ -15,13 +17,11 @@ class PendingFile:
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self.path = folder / f".{secrets.token_hex(8)}.tmp"
-        self._file = self.path.open("xb", buffering=0)
+        self._file = self.path.open("xb", buffering=_BUFFER_BYTES)
 
     def write(self, data: bytes | memoryview) -> None:
-        rest = memoryview(data)
         try:
-            while rest:
-                rest = rest[self._file.write(rest) :]
+            self._file.write(data)
         except OSError as error:
             error.filename = str(self.path.parent)
             raise
@@ -29,6 +29,7 @@ class PendingFile:
     def sync(self) -> None:
         """Put the content on disk and close the file."""
         if not self._file.closed:
+            self._file.flush()
             os.fsync(self._file.fileno())
             self._file.close()
 
@@ -41,7 +42,7 @@ class PendingFile:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._file.close()
+        self._file.raw.close()  # Closing the buffer would flush it, on a disk that may be full.
         self.path.unlink(missing_ok=True)
 
 

@@ -38,7 +38,9 @@ def scan_index(source: Source, stop_after: int | None = None) -> ShardIndex:
     fields: list[bytes] = []
     for names, spans in _files(source, skipped):
         left_out: list[int] = []
-        for row, name in enumerate(names):
+        row = -1
+        while (row := row + 1) < len(names):
+            name = names[row]
             if name[:cut] == prefix and _SLASH not in (field := name[cut:]):
                 fields.append(field)
                 continue
@@ -54,7 +56,12 @@ def scan_index(source: Source, stop_after: int | None = None) -> ShardIndex:
                     break
                 builder.add_run(key, _layout(tuple(fields)))
             key, cut = split_name(text)[0], name.index(b".", name.rfind(b"/") + 1) + 1
-            prefix, fields = name[:cut], [name[cut:]]
+            prefix = name[:cut]
+            # Most samples have the fields of the one before, and one comparison can tell.
+            if fields and b"\0".join(names[row : row + len(fields)]) == prefix + (b"\0" + prefix).join(fields):
+                row += len(fields) - 1
+            else:
+                fields = [name[cut:]]
         builder.add_spans(np.delete(spans, left_out, axis=0) if left_out else spans)
         if not whole:
             break

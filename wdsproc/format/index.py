@@ -1,8 +1,6 @@
 """Where every sample of one shard lies."""
 
-import io
 import json
-import zipfile
 from array import array
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,7 +8,9 @@ from itertools import chain
 from pathlib import Path
 
 import numpy as np
+import xxhash
 
+from wdsproc.format.files import PendingFile
 from wdsproc.format.sample import Sample
 from wdsproc.format.sources import Source
 
@@ -22,7 +22,7 @@ class ShardIndex:
     keys: list[str]
     layouts: list[tuple[str, ...]]  # The distinct lists of fields; most shards have one.
     layout_of: list[int]
-    spans: np.ndarray  # A row for each member, sample after sample.
+    spans: np.ndarray  # A row for each member, sample after sample: offset, size, bytes of header.
     skipped: dict[str, int] = field(default_factory=dict)  # Entries that are no part of a sample, by kind.
     whole: bool = True
 
@@ -46,26 +46,34 @@ class ShardIndex:
     def sample(self, position: int, source: Source) -> Sample:
         fields = self.layouts[self.layout_of[position]]
         first = self._bounds.item(position)
-        spans = self.spans[first : first + len(fields)].tolist()
-        return Sample(self.keys[position], fields, (source,) * len(fields), spans)
+        columns = self.spans[first : first + len(fields)].T.tolist()
+        return Sample(self.keys[position], fields, (source,) * len(fields), *columns)
 
-    def to_bytes(self, digest: str) -> bytes:
-        """The stored form, tied to the shard that has this digest."""
-        text = json.dumps([digest, self.keys, self.layouts, self.layout_of, self.skipped])
-        buffer = io.BytesIO()
-        np.savez(buffer, spans=self.spans, text=np.frombuffer(text.encode(), np.uint8))
-        return buffer.getvalue()
+    def save(self, path: Path, digest: str, temporary_folder: Path) -> None:
+        """Two lines of JSON, then the spans. The first line ties it to the shard that has this digest."""
+        text = json.dumps([self.keys, self.layouts, self.layout_of, self.skipped, self.spans.dtype.str]).encode()
+        spans = self.spans.reshape(-1).view(np.uint8).data
+        with PendingFile(temporary_folder) as file:
+            file.write(json.dumps([digest, _checksum(text, spans)]).encode() + b"\n" + text + b"\n")
+            file.write(spans)
+            file.publish(path)
 
     @classmethod
     def load(cls, path: Path, digest: str) -> "ShardIndex | None":
         """The stored index, unless it is missing, damaged or another shard's."""
         try:
-            with path.open("rb") as file, np.load(file) as stored:
-                stored_digest, keys, layouts, layout_of, skipped = json.loads(stored["text"].tobytes())
-                index = cls(keys, [tuple(layout) for layout in layouts], layout_of, stored["spans"], skipped)
-        except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile):
+            with path.open("rb") as file:
+                proof, text, spans = json.loads(file.readline()), file.readline().rstrip(b"\n"), file.read()
+        except (OSError, ValueError):
             return None
-        return index if stored_digest == digest else None
+        if proof != [digest, _checksum(text, spans)]:
+            return None
+        keys, layouts, layout_of, skipped, dtype = json.loads(text)
+        return cls(keys, list(map(tuple, layouts)), layout_of, np.frombuffer(spans, dtype).reshape(-1, 3), skipped)
+
+
+def _checksum(text: bytes, spans: bytes | memoryview) -> str:
+    return xxhash.xxh3_64_hexdigest(text) + xxhash.xxh3_64_hexdigest(spans)
 
 
 class IndexBuilder:

@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import accumulate
+from operator import add
+from typing import Any
 
 from wdsproc.format import limits
 from wdsproc.format.sources import MemorySource, Source, read_exactly
-
-# Offset of the data, its size, and the bytes of tar header before it (0: none that can be copied).
-Span = Sequence[int]
 
 _DIGITS = re.compile(r"([0-9]+)")
 _LARGEST_GAP = 4096  # Reading across a gap this small is cheaper than another system call.
@@ -18,28 +18,42 @@ _LARGEST_GAP = 4096  # Reading across a gap this small is cheaper than another s
 
 @dataclass(slots=True)
 class Sample:
+    """Columns with an entry for each member, since an object for each would cost more than copying it."""
+
     key: str
     fields: tuple[str, ...]
     sources: tuple[Source, ...]
-    spans: list[Span]
+    offsets: list[int]
+    sizes: list[int]
+    headers: list[int]  # Bytes of tar header before the data; 0 where there is none to copy.
+
+    @classmethod
+    def of_sources(cls, key: str, fields: Iterable[str], sources: Iterable[Source], sizes: list[int]) -> "Sample":
+        """Each member is the whole of its source."""
+        return cls(key, tuple(fields), tuple(sources), [0] * len(sizes), sizes, [0] * len(sizes))
 
     @classmethod
     def from_bytes(cls, key: str, members: Mapping[str, bytes]) -> "Sample":
-        sources = tuple(MemorySource(data) for data in members.values())
-        return cls(key, tuple(members), sources, [(0, len(data), 0) for data in members.values()])
+        return cls.of_sources(key, members, map(MemorySource, members.values()), list(map(len, members.values())))
 
     def __add__(self, other: "Sample") -> "Sample":
-        return Sample(self.key, self.fields + other.fields, self.sources + other.sources, self.spans + other.spans)
-
-    def pick(self, positions: Sequence[int]) -> "Sample":
-        if len(positions) == len(self.fields) and list(positions) == sorted(positions):
-            return self
         return Sample(
             self.key,
-            tuple(self.fields[position] for position in positions),
-            tuple(self.sources[position] for position in positions),
-            [self.spans[position] for position in positions],
+            self.fields + other.fields,
+            self.sources + other.sources,
+            self.offsets + other.offsets,
+            self.sizes + other.sizes,
+            self.headers + other.headers,
         )
+
+    def pick(self, positions: Sequence[int]) -> "Sample":
+        """These members, in their stored order."""
+        if len(positions) == len(self.fields):
+            return self
+        fields, sources, offsets, sizes, headers = (
+            _take(column, positions) for column in (self.fields, self.sources, self.offsets, self.sizes, self.headers)
+        )
+        return Sample(self.key, tuple(fields), tuple(sources), offsets, sizes, headers)
 
     def overlaid(self, other: "Sample") -> "Sample":
         """Both samples' fields. Where they share one, the other's is taken."""
@@ -48,28 +62,36 @@ class Sample:
     def in_memory(self) -> "Sample":
         """A copy that no longer needs its files to be open."""
         members = self.read(range(len(self.fields))) if self.fields else []
-        return Sample(self.key, self.fields, tuple(map(MemorySource, members)), [(0, len(data), 0) for data in members])
+        offsets = list(accumulate(self.sizes, initial=0))[:-1]
+        sources = (MemorySource(b"".join(members)),) * len(members)
+        return Sample(self.key, self.fields, sources, offsets, self.sizes, [0] * len(members))
 
     def renamed(self, fields: Iterable[str]) -> "Sample":
         """The same bytes under other field names, and so without their old headers."""
-        return Sample(self.key, tuple(fields), self.sources, [(offset, size, 0) for offset, size, _ in self.spans])
+        return Sample(self.key, tuple(fields), self.sources, self.offsets, self.sizes, [0] * len(self.sizes))
 
     @property
     def size(self) -> int:
-        return sum(size for _, size, _ in self.spans)
+        return sum(self.sizes)
 
     def read(self, positions: Sequence[int]) -> list[bytes]:
         """The bytes of these members. Members that lie together are fetched in one read."""
-        spans = [self.spans[position] for position in positions]
-        sizes = [size for _, size, _ in spans]
+        if len(positions) == 1:
+            (at,) = positions
+            limits.MEMBER_BYTES.check(self.sizes[at], self.fields[at])
+            return [read_exactly(self.sources[at], self.offsets[at], self.sizes[at])]
+        sources, offsets, sizes = (_take(column, positions) for column in (self.sources, self.offsets, self.sizes))
         limits.MEMBER_BYTES.check(max(sizes), self.fields[positions[sizes.index(max(sizes))]])
         limits.SEQUENCE_BYTES.check(sum(sizes), "the sequence")
-        sources = [self.sources[position] for position in positions]
-        start, end = min([span[0] for span in spans]), max([span[0] + span[1] for span in spans])
-        if sources.count(sources[0]) == len(sources) and end - start <= sum(sizes) + _LARGEST_GAP * len(spans):
+        start, end = min(offsets), max(map(add, offsets, sizes))
+        if sources.count(sources[0]) == len(sources) and end - start <= sum(sizes) + _LARGEST_GAP * len(sizes):
             data = read_exactly(sources[0], start, end - start)
-            return [data[offset - start : offset - start + size] for offset, size, _ in spans]
-        return [read_exactly(source, offset, size) for source, (offset, size, _) in zip(sources, spans, strict=True)]
+            return [data[offset - start : offset - start + size] for offset, size in zip(offsets, sizes, strict=True)]
+        return list(map(read_exactly, sources, offsets, sizes))
+
+
+def _take(column: Sequence[Any], positions: Sequence[int]) -> list[Any]:
+    return [column[position] for position in positions]
 
 
 @lru_cache(maxsize=1024)

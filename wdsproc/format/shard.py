@@ -17,7 +17,7 @@ from wdsproc.format.grouping import scan_index
 from wdsproc.format.index import ShardIndex
 from wdsproc.format.locations import PIPE, ShardLocation
 from wdsproc.format.sample import Sample
-from wdsproc.format.sources import CHUNK, FileSource, Source, SourceStream, SpooledSource, digest_of
+from wdsproc.format.sources import CHUNK, FileSource, HashingSource, Source, SourceStream, SpooledSource
 
 _DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
     rb"\x1f\x8b\x08": gzip.open,
@@ -35,25 +35,26 @@ class OpenShard:
             SpooledSource(_command_output(location), scratch) if location.is_pipe else FileSource(location.address)
         )
         self.stamp = self._current_stamp()
+        self._hashing = HashingSource(self._stored)
         self.source = self._stored
         beginning = self._stored.read(0, 10)
         for magic, decompressor in _DECOMPRESSORS.items():
             if re.match(magic, beginning):
-                self.source = SpooledSource(_decompressed(self._stored, decompressor), scratch)
+                self.source = SpooledSource(_decompressed(self._hashing, decompressor), scratch)
 
     @property
     def is_compressed(self) -> bool:
         return self.source is not self._stored
 
     def scan(self, stop_after: int | None = None) -> ShardIndex:
-        return scan_index(self.source, stop_after)
+        return scan_index(self.source if self.is_compressed else self._hashing, stop_after)
 
     def samples(self, index: ShardIndex) -> Iterator[Sample]:
         return (index.sample(position, self.source) for position in range(len(index)))
 
     def digest(self) -> str:
         """The hash of the shard as it is stored, compressed or not."""
-        return digest_of(self._stored)
+        return self._hashing.digest()
 
     def check_unchanged(self) -> None:
         if self._current_stamp() != self.stamp:

@@ -2,6 +2,7 @@
 
 import io
 import os
+import sys
 import tempfile
 import weakref
 from collections.abc import Generator
@@ -79,6 +80,33 @@ class SpooledSource:
         return _read_range(self._file.fileno(), offset, size)
 
 
+class HashingSource:
+    """Hashes a source as a scan moves through it, which saves reading it again."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._digest = xxhash.xxh3_128()
+        self._hashed = 0
+
+    def read(self, offset: int, size: int) -> bytes:
+        self._hash_up_to(offset)
+        data = self._source.read(offset, size)
+        if offset <= self._hashed < offset + len(data):
+            self._digest.update(memoryview(data)[self._hashed - offset :])
+            self._hashed = offset + len(data)
+        return data
+
+    def digest(self) -> str:
+        """The XXH3-128 of the whole source, as hex."""
+        self._hash_up_to(sys.maxsize)
+        return self._digest.hexdigest()
+
+    def _hash_up_to(self, end: int) -> None:
+        while self._hashed < end and (chunk := self._source.read(self._hashed, min(CHUNK, end - self._hashed))):
+            self._digest.update(chunk)
+            self._hashed += len(chunk)
+
+
 class SourceStream(io.RawIOBase):
     """A source as a file object that is read from front to back."""
 
@@ -104,12 +132,7 @@ def read_exactly(source: Source, offset: int, size: int) -> bytes:
 
 
 def digest_of(source: Source) -> str:
-    """The XXH3-128 of the whole source, as hex."""
-    digest, offset = xxhash.xxh3_128(), 0
-    while chunk := source.read(offset, CHUNK):
-        digest.update(chunk)
-        offset += len(chunk)
-    return digest.hexdigest()
+    return HashingSource(source).digest()
 
 
 def digest_of_file(path: str | Path) -> str:

@@ -45,7 +45,7 @@ class Store:
         self._write(self.path / INFO_NAME, encode_info(info))
 
     def write_index(self, stem: str, index: ShardIndex, digest: str) -> None:
-        self._write(self.index_path(stem), index.to_bytes(digest))
+        index.save(self.index_path(stem), digest, self.temporary_folder)
 
     def remove_shard(self, stem: str) -> None:
         for path in (self.shard_path(stem), self.index_path(stem), self.rejects_path(stem), self._notes_path(stem)):

@@ -13,7 +13,7 @@ import numpy as np
 from wdsproc.format.sources import Source
 from wdsproc.format.tar_header import BLOCK, FILE, PAX, Entry, damaged_header, has_right_checksum, padded, read_entry
 
-_WINDOW = 2 << 20
+_WINDOW = 1 << 20
 _OCTAL_PLACES = 8 ** np.arange(10, -1, -1)
 
 

@@ -11,6 +11,7 @@ from wdsproc.format.sources import CHUNK, Source, read_exactly
 from wdsproc.format.tar_header import BLOCK, FILE, LONG_NAME, padded
 
 END_MARKER = bytes(2 * BLOCK)
+_MEMBERS_INDEXED_TOGETHER = 4096
 _NAME_BYTES = 100
 _MODE_AND_OWNER = b"0000644\x000000000\x000000000\0"
 _MTIME = b"00000000000\0"
@@ -26,9 +27,9 @@ class TarWriter:
         self._write = write
         self._digest = xxhash.xxh3_128()
         self._index = IndexBuilder()
-        self._pieces: list[bytes] = []
-        self._buffered = 0
-        self._new_spans: list[int] = []
+        self._sizes: list[int] = []  # These two are of the members that are not in the index yet.
+        self._headers: list[int] = []
+        self._indexed_size = 0
 
     def __len__(self) -> int:
         return len(self._index)
@@ -37,35 +38,33 @@ class TarWriter:
         return key in self._index
 
     def add(self, sample: Sample) -> None:
-        position, spans = self.size, self._new_spans
+        headers = sample.headers.copy()
         run_source, run_start, run_end = sample.sources[0], 0, 0
-        for field, source, (offset, size, header) in zip(sample.fields, sample.sources, sample.spans, strict=True):
-            room = (size + BLOCK - 1) & -BLOCK
-            if not header:
+        members = zip(sample.sources, sample.offsets, sample.sizes, sample.headers, strict=True)
+        for position, (source, offset, size, header) in enumerate(members):
+            if offset - header != run_end or source is not run_source or not header:
                 self._copy(run_source, run_start, run_end)
-                run_start = run_end = 0
-                new_header = member_header(f"{sample.key}.{field}", size)
-                header = len(new_header)
+                run_source, run_start = source, offset - header
+            if header:
+                run_end = offset + ((size + BLOCK - 1) & -BLOCK)
+            else:
+                new_header = member_header(f"{sample.key}.{sample.fields[position]}", size)
+                headers[position] = len(new_header)
                 self._append(new_header)
                 self._copy(source, offset, offset + size)
-                self._append(bytes(room - size))
-            else:
-                if offset - header != run_end or source is not run_source:
-                    self._copy(run_source, run_start, run_end)
-                    run_source, run_start = source, offset - header
-                run_end = offset + room
-            position += header
-            spans += (position, size, header)
-            position += room
+                self._append(bytes(-size % BLOCK))
+                run_start = run_end = 0
         self._copy(run_source, run_start, run_end)
-        self.size = position
         self._index.add_run(sample.key, sample.fields)
+        self._sizes += sample.sizes
+        self._headers += headers
+        if len(self._sizes) >= _MEMBERS_INDEXED_TOGETHER:
+            self._update_index()
 
     def finish(self) -> tuple[str, ShardIndex]:
         """End the tar, and give its digest and index."""
+        self._update_index()
         self._append(END_MARKER)
-        self.size += len(END_MARKER)
-        self._flush()
         return self._digest.hexdigest(), self._index.build()
 
     def _copy(self, source: Source, start: int, end: int) -> None:
@@ -73,25 +72,23 @@ class TarWriter:
             self._append(read_exactly(source, offset, min(CHUNK, end - offset)))
 
     def _append(self, data: bytes) -> None:
-        self._pieces.append(data)
-        self._buffered += len(data)
-        if self._buffered >= CHUNK:
-            self._flush()
-
-    def _flush(self) -> None:
-        data = b"".join(self._pieces)
-        self._pieces, self._buffered = [], 0
         self._digest.update(data)
         self._write(data)
-        self._index.add_spans(np.array(self._new_spans, np.int64))
-        self._new_spans.clear()
+        self.size += len(data)
+
+    def _update_index(self) -> None:
+        sizes, headers = np.array(self._sizes, np.int64), np.array(self._headers, np.int64)
+        rooms = (sizes + BLOCK - 1) & -BLOCK
+        offsets = self._indexed_size + np.cumsum(headers + rooms) - rooms
+        self._index.add_spans(np.stack([offsets, sizes, headers], axis=1))
+        self._sizes, self._headers, self._indexed_size = [], [], self.size
 
 
 def stored_size(sample: Sample) -> int:
     """The bytes that a sample takes in a tar."""
     return sum(
         (header or len(member_header(f"{sample.key}.{field}", size))) + padded(size)
-        for field, (_, size, header) in zip(sample.fields, sample.spans, strict=True)
+        for field, size, header in zip(sample.fields, sample.sizes, sample.headers, strict=True)
     )
 
 

@@ -72,6 +72,6 @@ class CachedShard:
                         offset += len(chunk)
                     file.publish(self._tar)
             shard.check_unchanged()
-        write_whole(self._index, index.to_bytes(digest), self._folder)
+        index.save(self._index, digest, self._folder)
         write_whole(self._summary, json.dumps([len(index), digest, shard.is_compressed]).encode(), self._folder)
         return len(index), digest

@@ -53,7 +53,7 @@ class Fields:
                 positions = selector.positions(sample.fields)
                 field = sample.fields[positions[0]] if positions else ""
                 if len(positions) == 1 and codecs.extension(field) == "npy" and not field.lower().endswith(".gz"):
-                    sizes.setdefault(name, set()).add(sample.spans[positions[0]][1])
+                    sizes.setdefault(name, set()).add(sample.sizes[positions[0]])
                 else:
                     sizes.setdefault(name, set()).add(len(positions))
                 if None in (declared.get(field, {}).get("shape") or ()):

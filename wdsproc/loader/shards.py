@@ -98,9 +98,8 @@ def _describes(index: ShardIndex, source: Source) -> bool:
     """Shards often have equal sizes, so one that was copied over another would pass for it by size alone."""
     for position in (0, len(index) - 1):
         sample = index.sample(position, source)
-        offset, size, header = sample.spans[-1]
-        entry = read_entry(source, offset - header)
+        entry = read_entry(source, sample.offsets[-1] - sample.headers[-1])
         name = f"{sample.key}.{sample.fields[-1]}".encode(errors="surrogateescape")
-        if entry is None or (entry.name, entry.size) != (name, size):
+        if entry is None or (entry.name, entry.size) != (name, sample.sizes[-1]):
             return False
     return True
