@@ -14,6 +14,7 @@ from wdsproc.format.info import read_info
 from wdsproc.format.sample import Sample
 
 N_FRAMES, IMAGE_SIZE = 32, 128
+_N_VARYING = 7  # Enough for a few sequences to cover the factors, so that a probe can learn them.
 SPLITS = {"train": 20, "val": 4}
 SYNSETS = {f"{number:08d}": solid for number, solid in enumerate(SOLIDS, 1)}
 
@@ -37,14 +38,14 @@ def draw_sequence(number: int, random: np.random.Generator, n_frames: int = N_FR
     """One sample's members, by field."""
     synset = list(SYNSETS)[number % len(SYNSETS)]
     low, span = np.array(RANGES)[:, 0], np.ptp(RANGES, axis=1)
-    varying = sorted(random.choice(len(FACTORS), 3, replace=False).tolist())
+    varying = sorted(random.choice(len(FACTORS), _N_VARYING, replace=False).tolist())
     start, speed = random.random(len(FACTORS)), np.zeros(len(FACTORS))  # As shares of each range.
-    speed[varying] = random.choice([-1, 1], 3) * random.uniform(0.6, 1.2, 3) / n_frames
+    speed[varying] = random.choice([-1, 1], _N_VARYING) * random.uniform(0.6, 2.5, _N_VARYING) / N_FRAMES
     travelled = start + speed * np.arange(n_frames)[:, None]
     latents = (low + span * np.where(WRAPS, travelled % 1, 1 - abs(travelled % 2 - 1))).astype(np.float32)
 
     members = {"base_latent.npy": encode_npy(latents[0])}
-    first, second, third = (CHANGES[factor] for factor in varying)
+    first, second, third = (CHANGES[factor] for factor in np.argsort(-abs(speed))[:3])
     members["caption.txt"] = f"A drawn {SYNSETS[synset]}: {first}, {second} and {third}.".encode()
     for time, factors in enumerate(latents):
         jpeg = io.BytesIO()

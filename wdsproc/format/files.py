@@ -1,5 +1,6 @@
 """Local files that appear whole or not at all, and text files that people edit."""
 
+import io
 import json
 import os
 import secrets
@@ -17,7 +18,7 @@ class PendingFile:
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self.path = folder / f".{secrets.token_hex(8)}.tmp"
-        self._file = self.path.open("xb", buffering=_BUFFER_BYTES)
+        self._file = io.BufferedWriter(io.FileIO(self.path, "x"), _BUFFER_BYTES)
 
     def write(self, data: bytes | memoryview) -> None:
         try:
