@@ -14,8 +14,9 @@ import numpy as np
 import pytest
 import torch
 
-from helpers import ROOT, encoded, npy, numbered, picture, write_numbered, write_tar
+from helpers import ROOT, encoded, npy, numbered, picture, pillow_rgb, write_numbered, write_tar
 from wdsproc import ShardDataset, UsageError, make_loader
+from wdsproc.loader.collate import Collate
 from wdsproc.loader.fields import Fields
 
 
@@ -53,6 +54,17 @@ def test_batches_are_tensors_and_lists_with_padding(tmp_path, workers):
     assert first["f"].shape == (2, 2, 3, 300, 300) and not first["f"][0, 1].any()
     assert torch.equal(first["f"][1], dataset[1]["f"]) and first["big"][:, -1].tolist() == [1, 2]
     assert last["rows_length"].tolist() == last["f_length"].tolist() == [3] and "big_length" not in last
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_frames_of_one_shape_are_batched_in_order(tmp_path, workers):
+    members = {f"{n}.f_{t}.jpg": encoded(picture(3 * n + t, 300, 301)) for n in range(38) for t in range(2)}
+    dataset = ShardDataset(write_tar(tmp_path / "s.tar", members), {"f": "f_*.jpg"})
+    for collate_fn in (None, Collate(), lambda samples: Collate()(samples[::-1])):
+        for batch in list(make_loader(dataset, 3, workers, collate_fn=collate_fn)):
+            expected = [[pillow_rgb(members[f"{key}.f_{t}.jpg"]) for t in range(2)] for key in batch["__key__"]]
+            np.testing.assert_array_equal(batch["f"].permute(0, 1, 3, 4, 2), expected)
+            assert batch["f"].is_contiguous()
 
 
 @pytest.mark.filterwarnings("ignore:.*pin_memory")
@@ -140,9 +152,12 @@ def test_resuming_reads_no_earlier_sample(dataset, monkeypatch):
     loader = make_loader(dataset, 4, 0, seed=5)
     earlier = flat(islice(loader, 3))
     read, decode = [], Fields.decode
-    monkeypatch.setattr(
-        Fields, "decode", lambda self, one, place: read.append(int(one.key)) or decode(self, one, place)
-    )
+
+    def spy(self, stored, **options):
+        read.extend(int(sample.key) for sample, _ in stored)
+        return decode(self, stored, **options)
+
+    monkeypatch.setattr(Fields, "decode", spy)
     resumed = make_loader(dataset, 3, 0)
     resumed.load_state_dict(loader.state_dict())
     assert flat(resumed) == read and sorted(read + earlier) == list(range(20))

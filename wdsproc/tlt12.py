@@ -22,10 +22,11 @@ from wdsproc.format.info import declared, read_info
 from wdsproc.format.locations import Address, Addresses
 from wdsproc.format.selectors import KEY, Selector
 from wdsproc.format.shard import naming
-from wdsproc.loader.collate import Collate, ForTransfer
-from wdsproc.loader.fields import Fields, Values
+from wdsproc.loader.collate import Collate
+from wdsproc.loader.fields import Fields, Stored, Values
 from wdsproc.loader.join import join_shards
-from wdsproc.loader.stream import Pipeline, Stored, StoredSamples
+from wdsproc.loader.memory import for_transfer
+from wdsproc.loader.stream import Pipeline, StoredSamples
 
 CATEGORY_NAMES = {
     "02691156": "airplane",
@@ -103,13 +104,20 @@ class TraversalWebDataset:
         pipeline = Pipeline(StoredSamples(self._shards, _EVERY_FIELD.needed, bool(self.shardshuffle)))
         if wanted:
             pipeline = pipeline.select(wanted)
-        pipeline = pipeline.shuffle(self.shuffle).map(self._sequence)
-        if batch_size is not None:
-            pipeline = pipeline.batched(batch_size, ForTransfer(self._collate) if self._keeps_bytes else self._collate)
-        return cast(Pipeline, pipeline)
+        pipeline = pipeline.shuffle(self.shuffle)
+        if batch_size is None:
+            return cast(Pipeline, pipeline.map(self._one))
+        return cast(Pipeline, pipeline.batched(batch_size, self._batch))
 
-    def _sequence(self, stored: Stored) -> Values:
-        values = _EVERY_FIELD.decode(*stored)
+    def _one(self, stored: Stored) -> Values:
+        return self._sequence(_EVERY_FIELD.decode([stored])[0], stored)
+
+    def _batch(self, stored: list[Stored]) -> Any:
+        decoded = _EVERY_FIELD.decode(stored, as_batch=self._keeps_bytes)
+        batch = self._collate(list(map(self._sequence, decoded, stored)))
+        return for_transfer(batch) if self._keeps_bytes else batch
+
+    def _sequence(self, values: Values, stored: Stored) -> Values:
         try:
             meta = values.pop("meta.json")
             sequence = {name: values.pop(field) for field, name in _RENAMED.items()}

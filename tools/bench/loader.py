@@ -14,7 +14,7 @@ from bench.harness import compare, core_counts, on_cores, rate
 
 
 def main(folder: Path) -> None:
-    for name, n_shards, n_samples in (("long", 16, 1000), ("medium", 2, 1000), ("short", 2, 320)):
+    for name, n_shards, n_samples in (("long", 16, 1000), ("medium", 2, 1000), ("short", 2, 240)):
         raw = write_shards(folder / f"{name}-raw", n_shards, n_samples)
         on_cores(2, partial(_attach, raw, folder / name))
     for title, job, dataset, target in (

@@ -37,10 +37,10 @@ class PendingPixels:
             self._decode_frame(number, frame)
         return pixels
 
-    def decode_channels_first(self) -> np.ndarray:
-        """The pixels as (3, H, W) or (T, 3, H, W), contiguous."""
+    def decode_channels_first(self, buffer: np.ndarray | None = None) -> np.ndarray:
+        """The pixels as (3, H, W) or (T, 3, H, W), in `buffer` if one of `nbytes` is given."""
         height, width, _ = self.shape[-3:]
-        planes = np.empty((len(self._images), 3, height * width), np.uint8)
+        planes = (np.empty(self.nbytes, np.uint8) if buffer is None else buffer).reshape(-1, 3, height * width)
         scratch = np.empty(height * width * 4 + 2, np.uint8)
         frame = scratch[:-2].reshape(height, width, 4)
         # Each channel is the low byte of a word. Narrowing words is three times as quick as transposing bytes.

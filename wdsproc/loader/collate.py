@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate, get_worker_info
+from torch.utils.data import default_collate
 
 from wdsproc.errors import SampleError
-
-_PICKLED_BELOW = 1 << 20
+from wdsproc.loader.memory import for_transfer, stack
 
 
 @dataclass(frozen=True)
@@ -38,11 +37,11 @@ class Collate:
     def _stack(self, name: str, tensors: list[torch.Tensor]) -> dict[str, torch.Tensor]:
         distinct = {tensor.shape for tensor in tensors}
         if len(distinct) == 1 and name not in self.varying:
-            return {name: _stacked(tensors)}
+            return {name: stack(tensors)}
         if len({len(shape) for shape in distinct}) > 1:
             raise SampleError(f"{name} cannot be batched: its shapes are {sorted(map(tuple, distinct))}")
         if not tensors[0].ndim:
-            return {name: _stacked(tensors)}
+            return {name: stack(tensors)}
         shapes = torch.tensor([tensor.shape for tensor in tensors])
         dtype = reduce(torch.promote_types, {tensor.dtype for tensor in tensors})
         padded = torch.zeros((len(tensors), *shapes.amax(dim=0).tolist()), dtype=dtype)
@@ -54,37 +53,12 @@ class Collate:
 
 @dataclass(frozen=True)
 class ForTransfer:
-    """Collates, then readies the batch to leave a worker. Shared memory costs more than copying a small tensor."""
+    """Collates, then readies the batch to leave a worker."""
 
     collate: Collate
 
     def __call__(self, samples: Sequence[Any]) -> Any:
-        batch = self.collate(samples)
-        if get_worker_info() is None or not isinstance(batch, dict):
-            return batch
-        return {name: _Pickled(value) if _is_small(value) else value for name, value in batch.items()}
-
-
-class _Pickled:
-    """Crosses to another process as an array, and arrives as a tensor."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self._array = tensor.numpy()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return torch.from_numpy, (self._array,)
-
-
-def _is_small(value: Any) -> bool:
-    is_plain = isinstance(value, torch.Tensor) and value.dtype != torch.bfloat16 and not value.requires_grad
-    return is_plain and value.is_cpu and value.nbytes < _PICKLED_BELOW
-
-
-def _stacked(tensors: list[torch.Tensor]) -> torch.Tensor:
-    if tensors[0].nbytes * len(tensors) < _PICKLED_BELOW or len({tensor.dtype for tensor in tensors}) > 1:
-        return torch.stack(tensors)
-    stacked: torch.Tensor = default_collate(tensors)  # In a worker it stacks straight into shared memory.
-    return stacked
+        return for_transfer(self.collate(samples))
 
 
 def _as_tensor(value: Any, otherwise: Any = None) -> Any:

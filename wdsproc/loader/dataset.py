@@ -13,13 +13,13 @@ from wdsproc.format.dataset import open_dataset
 from wdsproc.format.info import Info, declared
 from wdsproc.format.locations import Addresses
 from wdsproc.loader.catalog import Catalog
-from wdsproc.loader.fields import FieldChoice, Fields, Values
+from wdsproc.loader.fields import FieldChoice, Fields, Stored, Values
 from wdsproc.loader.join import join_shards
 from wdsproc.loader.seeding import Transform
 from wdsproc.terminal import warn
 
 if TYPE_CHECKING:
-    from wdsproc.loader.stream import Pipeline, Stored
+    from wdsproc.loader.stream import Pipeline
 
 _SAMPLES_COMPARED = 256
 
@@ -104,14 +104,12 @@ class ShardDataset(Dataset[Any]):
     def _read(self, addresses: Sequence[Sequence[int]]) -> list[Values]:
         readers = {shard: self.catalog.reader(shard) for shard in {shard for shard, _ in addresses}}
         try:
-            return [
-                self._fields.decode(readers[shard].sample(position), self._shards[shard].base.location)
-                for shard, position in addresses
-            ]
+            stored = [(readers[shard].sample(at), self._shards[shard].base.location) for shard, at in addresses]
+            return self._fields.decode(stored, as_batch=len(stored) > 1 and not self._transform)
         finally:  # After the reading, so that a change is caught whenever it came, and explains any other error.
             for shard in readers:
                 self._shards[shard].check_unchanged()
 
-    def _decode_stored(self, stored: "Stored") -> Any:
-        sample = self._fields.decode(*stored)
+    def _decode_stored(self, stored: Stored) -> Any:
+        (sample,) = self._fields.decode([stored])
         return self._transform(sample) if self._transform else sample

@@ -9,12 +9,15 @@ import torch
 
 from wdsproc.errors import SampleError, UsageError
 from wdsproc.format import codecs
+from wdsproc.format.locations import ShardLocation
 from wdsproc.format.pixels import PendingPixels
 from wdsproc.format.sample import Sample
 from wdsproc.format.selectors import KEY, Selector, group_fields
+from wdsproc.loader.memory import new_batch
 
 FieldChoice = Mapping[str, str] | Sequence[str] | str | None
 Values = dict[str, Any]
+Stored = tuple[Sample, ShardLocation]
 
 
 class Fields:
@@ -37,12 +40,22 @@ class Fields:
         selected = [one.positions(sample.fields) for one in self.selectors(sample.fields).values() if not one.is_key]
         return sample.pick(sorted(set().union(*selected))) if all(selected) else sample
 
-    def decode(self, sample: Sample, place: object) -> Values:
+    def decode(self, stored: Sequence[Stored], as_batch: bool = False) -> list[Values]:
+        """With `as_batch`, images of one shape become the rows of one tensor, which collating need not copy."""
+        decoded: list[Values] = []
+        buffers: dict[str, Sequence[torch.Tensor | None]] = {}
         try:
-            values = {name: _to_torch(one.fetch(sample)) for name, one in self.selectors(sample.fields).items()}
+            for at in stored:
+                values = {name: one.fetch(at[0]) for name, one in self.selectors(at[0].fields).items()}
+                decoded.append({KEY: at[0].key} | values)
+            if as_batch:
+                buffers = {name: _batch_rows([values.get(name) for values in decoded]) for name in decoded[0]}
+            for row, (at, values) in enumerate(zip(stored, decoded, strict=True)):  # noqa: B007
+                for name, value in values.items():
+                    values[name] = _to_torch(value, buffers[name][row] if name in buffers else None)
         except SampleError as error:
-            raise SampleError(f"{place}: key {sample.key}: {error}") from None
-        return {KEY: sample.key} | values
+            raise SampleError(f"{at[1]}: key {at[0].key}: {error}") from None
+        return decoded
 
     def varying(self, samples: Sequence[Sample], declared: Mapping[str, Any]) -> set[str]:
         """Names of arrays whose length varies, by the dataset's declaration or by the sizes of these samples."""
@@ -66,7 +79,15 @@ def _every_field(fields: tuple[str, ...]) -> dict[str, Selector]:
     return {name: Selector.of_field(name) for name in group_fields(map(str.lower, fields))}
 
 
-def _to_torch(value: Any) -> Any:
+def _batch_rows(values: Sequence[Any]) -> Sequence[torch.Tensor | None]:
+    if not all(isinstance(value, PendingPixels) and value.shape == values[0].shape for value in values):
+        return [None] * len(values)
+    *frames, height, width, channels = values[0].shape
+    return new_batch((len(values), *frames, channels, height, width)).unbind()
+
+
+def _to_torch(value: Any, row: torch.Tensor | None) -> Any:
     if isinstance(value, PendingPixels):
-        return torch.from_numpy(value.decode_channels_first())
+        pixels = value.decode_channels_first(None if row is None else row.numpy())
+        return torch.from_numpy(pixels) if row is None else row
     return torch.from_numpy(value) if isinstance(value, np.ndarray) and value.dtype.kind in "biufc" else value

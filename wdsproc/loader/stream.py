@@ -8,14 +8,12 @@ from typing import Any
 from torch.utils.data import get_worker_info
 from webdataset import DataPipeline, FluidInterface
 
-from wdsproc.format.locations import ShardLocation
 from wdsproc.format.sample import Sample
 from wdsproc.format.shard import OpenShard, naming
+from wdsproc.loader.fields import Stored
 from wdsproc.loader.join import JoinedShard
 from wdsproc.loader.ranks import rank_and_world_size
 from wdsproc.terminal import count, warn
-
-Stored = tuple[Sample, ShardLocation]
 
 
 class Pipeline(DataPipeline, FluidInterface):  # type: ignore[misc]
