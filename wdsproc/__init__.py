@@ -10,9 +10,13 @@ if TYPE_CHECKING:
     from wdsproc.engine.summary import RunFailed, RunSummary
     from wdsproc.loader.dataset import ShardDataset
     from wdsproc.loader.loader import make_loader
+    from wdsproc.loader.motion import MotionDataset
+    from wdsproc.loader.motion_codec import MotionCodec
 
 __version__ = "0.1.0"
 __all__ = [
+    "MotionCodec",
+    "MotionDataset",
     "RunFailed",
     "RunSummary",
     "SampleError",
@@ -31,6 +35,8 @@ _HOMES = {
     "RunSummary": "engine.summary",
     "ShardDataset": "loader.dataset",
     "make_loader": "loader.loader",
+    "MotionDataset": "loader.motion",
+    "MotionCodec": "loader.motion_codec",
 }
 
 

@@ -32,6 +32,24 @@ def folder(
     show(pack_folder(sources, local_path(output), _limits(max_samples, max_size)))
 
 
+@pack.command()
+def motion(
+    sources: Annotated[list[Path], Argument(help="HumanML3D-272, BABEL-272 or BABEL-stream folders.")],
+    output: Annotated[str, Argument(metavar="OUT", help="Gets a new folder for each split.")],
+    min_frames: Annotated[
+        int | None, Option(min=1, help="Leave out shorter clips. Default: 40 for HumanML3D, else 1.")
+    ] = None,
+    max_samples: MaxSamples = 2000,
+    max_size: MaxSize = "1GB",
+) -> None:
+    """Pack motion clips with their captions."""
+    from wdsproc.convert.pack_motion import pack_motion
+    from wdsproc.format.locations import local_path
+
+    for packed in pack_motion(sources, local_path(output), _limits(max_samples, max_size), min_frames):
+        show(packed)
+
+
 def reshard(
     shards: Shards,
     output: Output,

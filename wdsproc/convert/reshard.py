@@ -1,16 +1,15 @@
 """`wdsproc reshard`: the same samples, in shards of another size."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
+from wdsproc.convert.reading import read_samples
 from wdsproc.convert.shuffle import shuffled
 from wdsproc.convert.writer import DatasetWriter, ShardLimits, new_dataset
-from wdsproc.format.dataset import Dataset, open_dataset
+from wdsproc.format.dataset import open_dataset
 from wdsproc.format.info import Info, declared
 from wdsproc.format.locations import Addresses
 from wdsproc.format.sample import Sample
-from wdsproc.format.shard import OpenShard, naming
-from wdsproc.terminal import Progress
 
 _MOST_WAITING = 2000
 
@@ -23,25 +22,13 @@ def reshard(
     with new_dataset(output, limits) as writer:
         scratch = scratch or writer.temporary_folder
         scratch.mkdir(parents=True, exist_ok=True)
-        samples = _read(dataset, scratch)
+        samples = (sample for sample, _ in read_samples(dataset, "reshard", scratch))
         if seed is None:
             for sample in samples:
                 writer.add(sample)
         else:
             _write_keeping_keys_apart(shuffled(samples, seed, scratch), writer)
         return writer.finish(dataset.info, declared(dataset.info, "fields"), declared(dataset.info, "steps"))
-
-
-def _read(dataset: Dataset, scratch: Path) -> Iterator[Sample]:
-    done = 0
-    with Progress("reshard") as progress:
-        for number, location in enumerate(dataset.shards):
-            with naming(location), OpenShard(location, scratch) as shard:
-                index = shard.scan()
-                yield from shard.samples(index)
-                shard.check_unchanged()
-            done += len(index)
-            progress.update((number + 1) / len(dataset.shards), done)
 
 
 def _write_keeping_keys_apart(samples: Iterable[Sample], writer: DatasetWriter) -> None:

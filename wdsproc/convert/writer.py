@@ -71,18 +71,19 @@ class DatasetWriter:
         return info
 
 
+def require_writable(folder: Path) -> None:
+    """The folder must be new, empty, or what an interrupted writer left."""
+    if not (folder.is_dir() and is_unfinished(read_info(folder)) and Store(folder).read_state() is None):
+        Store(folder).require_empty()
+
+
 @contextmanager
 def new_dataset(folder: Path, limits: ShardLimits) -> Iterator[DatasetWriter]:
-    """The folder must be new, empty, or what an interrupted writer left. It is unfinished until `finish`."""
+    """The dataset is unfinished until the writer's `finish`."""
     store = Store(folder)
-
-    def require_ours() -> None:
-        if not (folder.is_dir() and is_unfinished(read_info(folder)) and store.read_state() is None):
-            store.require_empty()
-
-    require_ours()
+    require_writable(folder)
     with store.lock(), ExitStack() as files:
-        require_ours()  # Another writer may have finished meanwhile.
+        require_writable(folder)  # Another writer may have finished meanwhile.
         store.remove_temporary_files()
         store.write_info(unfinished_info())
         for path in folder.glob("shard-[0-9]*.tar"):

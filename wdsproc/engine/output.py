@@ -7,15 +7,13 @@ from contextlib import ExitStack
 from wdsproc.engine.job import Item, Job
 from wdsproc.engine.preflight import field_exists_error
 from wdsproc.errors import UsageError
-from wdsproc.format.arrays import describe_npy
+from wdsproc.format.arrays import NPY_HEADER_BYTES, describe_npy
 from wdsproc.format.files import PendingFile
 from wdsproc.format.info import FieldSpec, add_specs
 from wdsproc.format.limits import sample_limits
 from wdsproc.format.records import FileIdentity, Note, Record, StepRecord
 from wdsproc.format.sample import Sample
 from wdsproc.format.tar_write import TarWriter
-
-_NPY_HEADER_BYTES = 1024
 
 
 class ShardOutput:
@@ -94,7 +92,8 @@ class ShardOutput:
             if self._step_of_field.get(field) != step:
                 self._claim(field, step)
             if field.endswith(".npy"):
-                self._kinds[field, *describe_npy(source.read(offset, min(size, _NPY_HEADER_BYTES)))] += 1
+                dtype, shape, _ = describe_npy(source.read(offset, min(size, NPY_HEADER_BYTES)))
+                self._kinds[field, dtype, shape] += 1
             else:
                 self._kinds[field, "str" if field.endswith(".txt") else "json", None] += 1
 

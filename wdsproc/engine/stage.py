@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass, field
 from functools import lru_cache
-from math import inf
 
 from wdsproc.engine.decoding import Batch, decode_batch
 from wdsproc.engine.encoding import Encoders
@@ -16,8 +15,7 @@ from wdsproc.format.selectors import Selector
 # None in a stream of chunks means that the next shard is not open yet, so nothing should be held back.
 Chunks = Iterator[Chunk | None]
 
-_WINDOW_BYTES = 16 << 20  # By estimate.
-_BATCH_BYTES = 64 << 20  # As measured while decoding; what is over waits for the next call.
+_ESTIMATE_SLACK = 4  # What decodes to more than this many times a call's bytes waits for the next call.
 _AHEAD_BYTES = 512 << 20
 _WINDOW_SAMPLES = 8192  # With those that need nothing from this step.
 _IMAGE_EXPANSION = 20
@@ -64,7 +62,7 @@ class Stage:
             job = chunk.job
             step = job.task.steps[self._position]
             selectors, most_samples = step.step.selectors, self._encoders.samples_per_call(step)
-            most_bytes = inf if step.step.wants_full_calls else _WINDOW_BYTES
+            most_bytes = step.step.bytes_per_call
             window = window or _Window(Chunk(job, [], False))
             for item in chunk.items if not job.error else ():
                 if len(window.todo) >= most_samples or window.nbytes >= most_bytes:
@@ -84,9 +82,7 @@ class Stage:
         if job.error or not items:
             return None
         step = job.task.steps[self._position]
-        return self._decoders.submit(
-            decode_batch, job, step, items, inf if step.step.wants_full_calls else _BATCH_BYTES
-        )
+        return self._decoders.submit(decode_batch, job, step, items, _ESTIMATE_SLACK * step.step.bytes_per_call)
 
     def _encode(self, window: _Window) -> Chunk:
         job = window.chunk.job

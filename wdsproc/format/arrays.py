@@ -11,6 +11,8 @@ from numpy.lib import format as npy_format
 from wdsproc.errors import SampleError
 from wdsproc.format import limits
 
+NPY_HEADER_BYTES = 1024
+
 
 def decode_npy(data: bytes) -> np.ndarray:
     """A writable array in native byte order and C order."""
@@ -33,14 +35,15 @@ def decode_npz(data: bytes) -> dict[str, np.ndarray]:
         }
 
 
-def describe_npy(beginning: bytes) -> tuple[str, tuple[int, ...]]:
-    """The dtype and shape, from as much of the array's first bytes as holds its header."""
-    shape, _, dtype = _parse_header(beginning[: _header_length(beginning)])
-    return _dtype_name(dtype), shape
+def describe_npy(beginning: bytes) -> tuple[str, tuple[int, ...], int]:
+    """The dtype, the shape and the header's length, from the array's first `NPY_HEADER_BYTES`."""
+    length = _header_length(beginning)
+    shape, _, dtype = _parse_header(beginning[:length])
+    return _dtype_name(dtype), shape, length
 
 
 def encode_npy(array: np.ndarray) -> bytes:
-    return _make_header(array.dtype, array.shape) + array.tobytes()
+    return npy_header(array.dtype, array.shape) + array.tobytes()
 
 
 def _header_length(data: bytes) -> int:
@@ -69,7 +72,7 @@ def _parse_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
 
 
 @lru_cache(maxsize=4096)
-def _make_header(dtype: np.dtype, shape: tuple[int, ...]) -> bytes:
+def npy_header(dtype: np.dtype, shape: tuple[int, ...]) -> bytes:
     stream = io.BytesIO()
     header = {"descr": npy_format.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
     npy_format.write_array_header_1_0(stream, header)

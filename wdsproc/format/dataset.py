@@ -21,11 +21,18 @@ class Dataset:
     def info(self) -> Info:
         """What all the folders agree on."""
         first, *others = list(self.infos.values()) or [{}]
-        return {
+        common = {
             key: value
             for key, value in first.items()
             if all(key in other and (other[key] == value or key == "n_sequences") for other in others)
         }
+        if is_ours(common):  # Splits of one recipe share their steps, though not those steps' counts.
+            common["steps"] = {
+                name: step
+                for name, step in first.get("steps", {}).items()
+                if all(other["steps"].get(name, {}).get("key") == step["key"] for other in others)
+            }
+        return common
 
     def listing(self, shard: ShardLocation) -> dict[str, Any] | None:
         """The shard's entry in `shardlist`, if wdsproc wrote it."""

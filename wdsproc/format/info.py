@@ -120,6 +120,12 @@ def declared(info: Info, key: str) -> dict[str, Any]:
     return info.get(key, {}) if is_ours(info) else {}
 
 
+def step_of_field(info: Info, field: str) -> dict[str, Any] | None:
+    """The entry in `steps` of the step that wrote a field."""
+    steps = declared(info, "steps").values()
+    return next((step for step in steps if field.lower() in map(str.lower, step["fields"])), None)
+
+
 def encode_info(info: Info) -> bytes:
     """Indented JSON, except that each shard and each list of numbers stays on one line."""
 

@@ -2,12 +2,10 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from torch.utils.data import Dataset
 
 from wdsproc.format.dataset import open_dataset
 from wdsproc.format.info import Info, declared
@@ -15,6 +13,7 @@ from wdsproc.format.locations import Addresses
 from wdsproc.loader.catalog import Catalog
 from wdsproc.loader.fields import FieldChoice, Fields, Stored, Values
 from wdsproc.loader.join import join_shards
+from wdsproc.loader.loadable import BatchRequest, Loadable
 from wdsproc.loader.seeding import Transform
 from wdsproc.terminal import warn
 
@@ -24,16 +23,7 @@ if TYPE_CHECKING:
 _SAMPLES_COMPARED = 256
 
 
-@dataclass(frozen=True)
-class BatchRequest:
-    """All that a worker needs to make a batch, so that workers keep no state between batches."""
-
-    addresses: np.ndarray  # A row each: shard and position.
-    seed: int
-    epoch: int
-
-
-class ShardDataset(Dataset[Any]):
+class ShardDataset(Loadable):
     """A sample is a dict of the names in `fields`, plus `__key__`. Images are uint8, channels first.
 
     `fields` maps names to selectors; by default every field comes under its own name. `join` names
@@ -66,19 +56,21 @@ class ShardDataset(Dataset[Any]):
         """Samples that an add-on lacks."""
         return self.catalog.n_left_out
 
-    def __len__(self) -> int:
-        return len(self.catalog)
+    @property
+    def counts(self) -> np.ndarray:
+        return self.catalog.counts
+
+    @property
+    def fingerprint(self) -> str:
+        return self.catalog.fingerprint
 
     def __getitem__(self, wanted: int | str | tuple[str, str]) -> Any:
         """By number, by key, or by shard stem and key."""
-        (sample,) = self._read([self.catalog.locate(wanted)])
+        (sample,) = self.read([self.catalog.locate(wanted)])
         return self._transform(sample) if self._transform else sample
 
-    def __getitems__(self, request: BatchRequest | Sequence[int]) -> list[Any]:
-        """A whole batch; torch's DataLoader calls this."""
-        if not isinstance(request, BatchRequest):
-            return [self[number] for number in request]
-        samples = self._read(request.addresses.tolist())
+    def fetch(self, request: BatchRequest) -> list[Any]:
+        samples = self.read(request.addresses.tolist())
         if not self._transform:
             return samples
         numbers = self.catalog.starts[request.addresses[:, 0]] + request.addresses[:, 1]
@@ -101,7 +93,8 @@ class ShardDataset(Dataset[Any]):
         samples = [reader.sample(at) for reader in readers for at in range(min(len(reader), _SAMPLES_COMPARED))]
         return self._fields.varying(samples, self.info["fields"])
 
-    def _read(self, addresses: Sequence[Sequence[int]]) -> list[Values]:
+    def read(self, addresses: Sequence[Sequence[int]]) -> list[Values]:
+        """The samples at these pairs of shard and position, without the transform."""
         readers = {shard: self.catalog.reader(shard) for shard in {shard for shard, _ in addresses}}
         try:
             stored = [(readers[shard].sample(at), self._shards[shard].base.location) for shard, at in addresses]

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from wdsproc.errors import UsageError
 from wdsproc.loader.collate import Collate, ForTransfer
-from wdsproc.loader.dataset import BatchRequest, ShardDataset
+from wdsproc.loader.loadable import BatchRequest, Loadable
 from wdsproc.loader.order import Deal, EpochOrder, Remainder, share_size
 from wdsproc.loader.ranks import rank_and_world_size
 
@@ -61,12 +61,12 @@ class _Batches:
 class Loader(DataLoader[Any]):
     """Each pass is the next epoch, unless `set_epoch` or `load_state_dict` says otherwise."""
 
-    def __init__(self, dataset: ShardDataset, batches: _Batches, **options: Any) -> None:
+    def __init__(self, dataset: Loadable, batches: _Batches, **options: Any) -> None:
         # With a generator of its own, starting an epoch draws nothing from the trainer's.
         options.setdefault("generator", torch.Generator())
         super().__init__(dataset, batch_sampler=batches, **options)  # type: ignore[arg-type]
         self._batches = batches
-        self._fingerprint = dataset.catalog.fingerprint
+        self._fingerprint = dataset.fingerprint
         self._has_begun = False
 
     @property
@@ -129,7 +129,7 @@ class Loader(DataLoader[Any]):
 
 
 def make_loader(
-    dataset: ShardDataset,
+    dataset: Loadable,
     batch_size: int = 16,
     num_workers: int = 4,
     shuffle: bool = True,
@@ -151,8 +151,8 @@ def make_loader(
     leaves out a last, short batch. A rank reads from `mix` shards at a time. Arrays named in `varying`
     always get `<name>_length`.
     """
-    if not isinstance(dataset, ShardDataset):
-        raise UsageError(f"make_loader takes a ShardDataset, not a {type(dataset).__name__}")
+    if not isinstance(dataset, Loadable):
+        raise UsageError(f"make_loader takes a ShardDataset or a MotionDataset, not a {type(dataset).__name__}")
     if remainder not in get_args(Remainder):
         raise UsageError(f"remainder must be 'pad', 'drop' or 'exact', not {remainder!r}")
     if batch_size < 1 or mix < 1 or seed < 0:
@@ -160,7 +160,7 @@ def make_loader(
     if not options.get("in_order", True):
         raise UsageError("in_order=False would make the order depend on the workers, and a saved state wrong")
     rank, world_size = rank_and_world_size(rank, world_size)
-    order = EpochOrder(dataset.catalog.counts, int(seed), 0, bool(shuffle), mix)
+    order = EpochOrder(dataset.counts, int(seed), 0, bool(shuffle), mix)
     batches = _Batches(_Position(order, Deal(world_size, remainder, 0)), rank, batch_size, drop_last)
     collate_fn = collate_fn or ForTransfer(Collate(dataset.varying_fields() | set(varying)))
     options.setdefault("persistent_workers", num_workers > 0)

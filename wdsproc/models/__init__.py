@@ -1,1 +1,1 @@
-"""The mathematics. Nothing here knows of shards, and importing a module here imports torch."""
+"""The mathematics. Nothing here knows of shards."""

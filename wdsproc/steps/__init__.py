@@ -2,6 +2,7 @@
 
 from wdsproc.steps.base import Step
 from wdsproc.steps.frames import FramesStep
+from wdsproc.steps.motion import MotionStep
 from wdsproc.steps.text import TextStep
 
-BUILT_IN: dict[str, type[Step]] = {"text": TextStep, "frames": FramesStep}
+BUILT_IN: dict[str, type[Step]] = {"text": TextStep, "frames": FramesStep, "motion": MotionStep}

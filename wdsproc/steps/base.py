@@ -103,9 +103,9 @@ class Step(BaseModel, ABC):
         return batch_size
 
     @property
-    def wants_full_calls(self) -> bool:
-        """Whether a call keeps its number of samples even when they decode to a great many bytes."""
-        return False
+    def bytes_per_call(self) -> float:
+        """A call gets fewer samples when they are estimated to decode to more than this."""
+        return 16 << 20
 
     @abstractmethod
     def load(self, device: str) -> Encoder: ...

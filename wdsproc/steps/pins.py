@@ -52,6 +52,12 @@ def digest_of_json(value: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
 
 
+def split_repository(repository: str) -> tuple[str, str]:
+    """Its kind and its name."""
+    is_dataset = repository.startswith("datasets/") and repository.count("/") == 2
+    return ("dataset", repository.removeprefix("datasets/")) if is_dataset else ("model", repository)
+
+
 def _files(folder: Path) -> Iterator[Path]:
     for parent, folders, names in os.walk(folder, followlinks=True):
         folders[:] = [name for name in folders if not name.startswith(".") and name != "__pycache__"]
@@ -59,19 +65,21 @@ def _files(folder: Path) -> Iterator[Path]:
 
 
 def _resolve_revision(repository: str, revision: str | None) -> str:
+    """`repository` is owner/name for a model, and datasets/owner/name for a dataset."""
     from huggingface_hub import HfApi, errors
 
+    kind, name = split_repository(repository)
     try:
-        return str(HfApi().resolve_revision(repository, revision=revision).resolved)
+        return str(HfApi().resolve_revision(name, repo_type=kind, revision=revision).resolved)
     except errors.RevisionResolutionError:
         raise UsageError(
-            f"the model '{repository}' is not in the local cache, and the Hugging Face hub cannot be reached. "
-            "Run once with a connection, or name a folder that holds the model"
+            f"the {kind} '{name}' is not in the local cache, and the Hugging Face hub cannot be reached. "
+            "Run once with a connection, or name a folder that holds it"
         ) from None
     except errors.RevisionNotFoundError:
-        raise UsageError(f"the model '{repository}' has no revision '{revision}'") from None
+        raise UsageError(f"the {kind} '{name}' has no revision '{revision}'") from None
     except (errors.HfHubHTTPError, errors.HFValidationError):
         raise UsageError(
-            f"the model '{repository}' is neither a folder nor a model that the Hugging Face hub will give us. "
-            "Check the name; for a private or gated model, run `hf auth login`"
+            f"the {kind} '{name}' is neither a folder nor a {kind} that the Hugging Face hub will give us. "
+            "Check the name; for a private or gated one, run `hf auth login`"
         ) from None

@@ -1,6 +1,7 @@
 """A user's own step: a function or a class that turns a batch into a batch."""
 
 import inspect
+import math
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -62,8 +63,8 @@ class UserStep(Step):
         return 32 if device == "cpu" else 128
 
     @property
-    def wants_full_calls(self) -> bool:
-        return self.batch_size is not None
+    def bytes_per_call(self) -> float:
+        return super().bytes_per_call if self.batch_size is None else math.inf
 
     def load(self, device: str) -> Encoder:
         module, _, name = self.use.rpartition(":")

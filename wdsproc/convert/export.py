@@ -1,0 +1,151 @@
+"""`wdsproc export`: a field as the files that other people's code reads. Each appears whole or not at all."""
+
+import hashlib
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+import numpy as np
+
+from wdsproc import terminal
+from wdsproc.convert.portable_pickle import encode_object_npy
+from wdsproc.convert.reading import read_samples
+from wdsproc.errors import SampleError, UsageError, name_some
+from wdsproc.format.arrays import decode_npy, encode_npy, npy_header
+from wdsproc.format.dataset import Dataset, open_dataset
+from wdsproc.format.files import PendingFile, write_whole
+from wdsproc.format.info import declared, step_of_field
+from wdsproc.format.locations import Addresses
+from wdsproc.format.sample import Sample
+from wdsproc.format.selectors import Selector
+from wdsproc.format.shard import naming
+from wdsproc.format.sources import CHUNK
+from wdsproc.format.store import Store
+from wdsproc.terminal import count
+
+_Value = TypeVar("_Value")
+_META = Selector("meta.json")
+
+
+def export_latents(shards: Addresses, output: Path, selector: Selector, source: str | None = None) -> str:
+    """`<id>.npy` for each sample. The end latent goes beside the folder, since trainers read every file in it."""
+    dataset = open_dataset(shards)
+    Store(output).require_empty()
+    end_latent = (step_of_field(dataset.info, selector.text) or {}).get("constants", {}).get("end_latent")
+    end_path = output.with_name(f"reference_end_latent_{output.name}.npy")
+    end_row = np.array([end_latent], np.float32)
+    if end_latent and end_path.exists() and not np.array_equal(decode_npy(end_path.read_bytes()), end_row):
+        raise UsageError(f"{end_path} holds another end latent. Move it, or name another folder")
+
+    output.parent.mkdir(parents=True, exist_ok=True)
+    owners: dict[str, str] = {}
+    with tempfile.TemporaryDirectory(dir=output.parent, prefix=".export-") as temporary:
+        (staged := Path(temporary, "latents")).mkdir()
+        for key, (meta, latents) in _each(dataset, lambda sample: (_meta(sample), _numbers(selector, sample))):
+            if source is not None and meta.get("source") != source:
+                continue
+            name, owner = _file_name(str(meta.get("id", key))), f"{key} from {meta.get('source', 'the shards')}"
+            if name.lower() in owners:  # Some file systems ignore case.
+                raise UsageError(f"{owners[name.lower()]} and {owner} would both be {name}. Choose one with --source")
+            owners[name.lower()] = owner
+            (staged / name).write_bytes(encode_npy(latents.astype(np.float32)))
+        if not owners:
+            raise UsageError("there is no sample to export" + (f" whose source is {source}" if source else ""))
+        if end_latent:
+            write_whole(end_path, encode_npy(end_row), output.parent)
+        staged.replace(output)
+    return f"{output}: {count(len(owners), 'file')}" + (f"\n{end_path}: the end latent" if end_latent else "")
+
+
+def export_text_embeddings(shards: Addresses, output: Path, selector: Selector, captions: str | None = None) -> str:
+    """A pickled dict from the SHA-256 of each caption, the empty one too, to its float32 embedding."""
+    dataset = open_dataset(shards)
+    step = step_of_field(dataset.info, selector.text)
+    if step is None or step["use"] != "text" or step["options"]["output"] != "pooled":
+        written = [field for step in declared(dataset.info, "steps").values() for field in step["fields"]]
+        raise UsageError(f"no pooled `text` step wrote {selector.text}. Steps wrote: {name_some(written) or 'nothing'}")
+    texts = Selector(captions or step["options"]["from"])
+
+    def pairs(sample: Sample) -> list[tuple[str, np.ndarray]]:
+        found, rows = texts.read(sample), selector.read(sample)
+        if isinstance(found, str) and rows.ndim == 1:
+            return [(found, rows)]
+        if not (isinstance(found, list) and rows.ndim == 2 and len(found) == len(rows)):
+            raise SampleError(f"{texts.text} does not give one caption for each row of {selector.text}")
+        return list(zip(found, rows, strict=True))
+
+    embeddings = {_sha256(""): np.array(step["constants"]["empty_embedding"], np.float32)}
+    for _, found in _each(dataset, pairs):
+        for caption, row in found:
+            embeddings.setdefault(_sha256(caption), row.astype(np.float32))
+    write_whole(output, encode_object_npy(embeddings), output.parent)
+    return f"{output}: {count(len(embeddings), 'caption')}, with the empty one"
+
+
+def export_matrix(shards: Addresses, output: Path, selector: Selector) -> str:
+    """One array with a row for each sample. Where the first axis varies, the samples' rows follow each other."""
+    dataset, keys_path = open_dataset(shards), output.with_suffix(".keys.txt")
+    output.parent.mkdir(parents=True, exist_ok=True)
+    keys: list[str] = []
+    kinds: dict[tuple[np.dtype, tuple[int, ...]], int] = {}
+    kind_of: list[int] = []
+    # The header needs the dtype and shape of the whole, which are known only at the end.
+    with tempfile.TemporaryFile(dir=output.parent, buffering=CHUNK) as spool, PendingFile(output.parent) as file:
+        for key, array in _each(dataset, lambda sample: _numbers(selector, sample)):
+            keys.append(terminal.printable(key).replace("\n", r"\n"))
+            kind_of.append(kinds.setdefault((array.dtype, array.shape), len(kinds)))
+            spool.write(array.tobytes())
+        if not keys:
+            raise UsageError("there is no sample to export")
+        dtypes, shapes = zip(*kinds, strict=True)
+        if len({(len(shape), shape[1:]) for shape in shapes}) > 1:
+            raise UsageError(f"{selector.text} varies in more than its first axis: {name_some(map(str, shapes))}")
+        declaration = declared(dataset.info, "fields").get(selector.text, {})
+        is_ragged = len(set(shapes)) > 1 or None in (declaration.get("shape") or ())[:1]
+        rows = [shapes[kind][0] if is_ragged else 1 for kind in kind_of]
+        dtype, shape = np.result_type(*dtypes), (sum(rows), *shapes[0][is_ragged:])
+        file.write(npy_header(dtype, shape))
+        spool.seek(0)
+        for kind in kind_of:
+            stored = spool.read(int(np.prod(shapes[kind])) * dtypes[kind].itemsize)
+            file.write(np.frombuffer(stored, dtypes[kind]).astype(dtype, copy=False).tobytes())
+        lines = "".join(f"{key}\n" * n_rows for key, n_rows in zip(keys, rows, strict=True))
+        write_whole(keys_path, lines.encode(), output.parent)
+        file.publish(output)
+    return f"{output}: {dtype} {shape}\n{keys_path}: the key of each row"
+
+
+def _each(dataset: Dataset, read: Callable[[Sample], _Value]) -> Iterator[tuple[str, _Value]]:
+    for sample, location in read_samples(dataset, "export"):
+        with naming(f"{location}: key {sample.key}"):
+            value = read(sample)
+        yield sample.key, value
+
+
+def _numbers(selector: Selector, sample: Sample) -> np.ndarray:
+    value = selector.read(sample)
+    try:
+        if (array := np.asarray(value)).dtype.kind in "biufc":
+            return array
+    except ValueError:  # Lists of different lengths.
+        pass
+    raise SampleError(f"{selector.text} is not an array of numbers")
+
+
+def _meta(sample: Sample) -> dict[str, Any]:
+    meta = _META.read(sample) if _META.positions(sample.fields) else {}
+    return meta if isinstance(meta, dict) else {}
+
+
+def _file_name(id: str) -> str:
+    """The id as it is, except for what would make it a path or a hidden file."""
+    safe = "".join(
+        quote(char, safe="", errors="replace") if char in "/\\" or not char.isprintable() else char for char in id
+    )
+    return f"{'%2E' + safe[1:] if safe.startswith('.') else safe}.npy"
+
+
+def _sha256(caption: str) -> str:
+    return hashlib.sha256(caption.encode()).hexdigest()

@@ -1,0 +1,47 @@
+"""One line of a HumanML3D or BABEL-stream caption file."""
+
+import math
+import re
+from typing import TypedDict
+
+from wdsproc.errors import SampleError
+
+_TOKENS = re.compile(r"(#?[^\s#]*/[^\s#]+( +|$))*")  # word/POS word/POS ...
+
+
+class Caption(TypedDict):
+    caption: str
+    start: float
+    end: float
+    history_frames: int
+
+
+def parse_clip_line(line: str) -> Caption:
+    """`caption#tokens#start#end`. The caption is kept exactly, since exports key it by its hash."""
+    *parts, start, end = ["", "", *line.split("#")]
+    if len(parts := parts[2:]) < 2:
+        raise SampleError("it is not caption#tokens#start#end")
+    # A caption may hold a #, and then its tokens may too.
+    cuts = (cut for cut in range(1, len(parts)) if _TOKENS.fullmatch("#".join(parts[cut:])))
+    return Caption(
+        caption="#".join(parts[: next(cuts, -1)]), start=_seconds(start), end=_seconds(end), history_frames=0
+    )
+
+
+def parse_stream_line(line: str) -> Caption:
+    """`A*B#n`: the caption is B's, and the first n frames, which show A, are history."""
+    _, star, rest = line.partition("*")
+    caption, history = rest.partition("#")[0], rest.rpartition("#")[2].strip()
+    if not (star and "#" in rest and history.isdecimal()):
+        raise SampleError("it is not first*second#frames")
+    if not caption:
+        raise SampleError("its second caption is empty")
+    return Caption(caption=caption, start=0.0, end=0.0, history_frames=int(history))
+
+
+def _seconds(text: str) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        raise SampleError(f"'{text}' is not a time") from None
+    return 0.0 if math.isnan(seconds) else seconds

@@ -1,0 +1,44 @@
+"""What `make_loader` needs from a dataset."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch.utils.data import Dataset
+
+
+@dataclass(frozen=True)
+class BatchRequest:
+    """All that a worker needs to make a batch, so that workers keep no state between batches."""
+
+    addresses: np.ndarray  # A row each: shard and position.
+    seed: int
+    epoch: int
+
+
+class Loadable(Dataset[Any], ABC):
+    @property
+    @abstractmethod
+    def counts(self) -> np.ndarray:
+        """The number of items in each shard."""
+
+    @property
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Tells this dataset's loader state from another's."""
+
+    @abstractmethod
+    def varying_fields(self) -> set[str]:
+        """Names of the arrays that always get `<name>_length`."""
+
+    @abstractmethod
+    def fetch(self, request: BatchRequest) -> list[Any]: ...
+
+    def __len__(self) -> int:
+        return int(self.counts.sum())
+
+    def __getitems__(self, request: BatchRequest | Sequence[int]) -> list[Any]:
+        """A whole batch. torch's DataLoader calls this, with plain numbers if it is not ours."""
+        return self.fetch(request) if isinstance(request, BatchRequest) else [self[number] for number in request]
