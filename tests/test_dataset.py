@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 from helpers import Job, counting, encoded, npy, numbered, picture, pillow_rgb, snapshot, write_numbered, write_tar
 from wdsproc import SampleError, ShardDataset, ShardError, UsageError, make_loader
 from wdsproc.format.sources import FileSource
+from wdsproc.viewer.starter import starter_recipe
 
 
 def numbers(samples):
@@ -174,3 +175,19 @@ def test_stream_splits_by_rank_and_worker_however_few_the_shards(tmp_path, sizes
         streams = (dataset.stream(rank=rank, world_size=world) for rank in range(world))
         shares = [numbers(DataLoader(stream, batch_size=None, num_workers=workers)) for stream in streams]
         assert sorted(number for share in shares for number in share) == list(range(sum(sizes))) and all(shares)
+
+
+def test_masks_are_not_taken_for_frames(tmp_path):
+    names = ["frame_0.png", "frame_0_mask.png", "frame_1.png", "frame_1.depth.png"]
+    sample = ShardDataset(write_tar(tmp_path / "s.tar", {f"k.{name}": encoded(picture(0), "PNG") for name in names}))[0]
+    assert {name: value.shape[0] for name, value in list(sample.items())[1:]} == {
+        "frame_*.png": 2,
+        names[1]: 3,
+        names[3]: 3,
+    }
+    assert "from: frame_*[0-9].png" in starter_recipe(str(tmp_path))
+
+
+def test_folders_with_different_models_under_one_name_get_a_warning(made, capsys):
+    ShardDataset([made / "out", made / "rival"])
+    assert "made a.npy with different models or options" in capsys.readouterr().err

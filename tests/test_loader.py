@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from helpers import ROOT, encoded, npy, numbered, picture, pillow_rgb, write_numbered, write_tar
-from wdsproc import ShardDataset, UsageError, make_loader
+from wdsproc import SampleError, ShardDataset, UsageError, make_loader
 from wdsproc.loader.collate import Collate
 from wdsproc.loader.fields import Fields
 
@@ -89,6 +89,28 @@ def test_the_order_follows_seed_and_epoch_not_workers(dataset):
     for epoch in (0, 2, 2):
         loader.set_epoch(epoch)
         assert flat(loader) == expected[epoch]
+
+
+def test_collating_changes_no_value_of_the_users():
+    samples = [{"x_length": 100 + n, "x": np.ones((n, 2))[::-1], "id": id} for n, id in ((1, 2**63 + 1), (2, 5))]
+    batch = Collate()(samples)
+    assert (batch["x_length"].tolist(), batch["id"], batch["x"].shape) == ([101, 102], [2**63 + 1, 5], (2, 2, 2))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_pass_survives_a_bad_sample_and_is_never_mixed_with_another(tmp_path, workers):
+    dataset = ShardDataset(write_tar(tmp_path / "s.tar", numbered(range(5)) | {"0001.x.npy": b"junk"}))
+    loader = make_loader(dataset, np.int64(1), workers, shuffle=False)
+    batches = iter(loader)
+    next(batches)
+    with pytest.raises(SampleError, match="key 0001"):
+        next(batches)
+    assert loader.state_dict()["deals"][0]["taken"] == 1
+    assert flat([next(batches)]) == [2]
+    loader.load_state_dict(json.loads(json.dumps(loader.state_dict())))
+    with pytest.raises(UsageError, match="this pass over the loader is over"):
+        next(batches)
+    assert flat(loader) == [3, 4]
 
 
 def noisy(sample, rng):

@@ -282,3 +282,42 @@ def test_the_first_runs_precision_and_revision_are_reused(job, monkeypatch):
     (unpinned,) = key_steps(steps, Pins({}, lambda: False))
     assert (resumed.key, resumed.step.precision, resumed.step.revision) == (first.key, "bfloat16", "monday")
     assert (unpinned.step.precision, unpinned.step.revision) == ("float32", "tuesday") and unpinned.key != first.key
+
+
+def test_a_forced_run_that_fails_is_finished_by_a_plain_one(job):
+    write_numbered(job.raw, [1, 1])
+    source = """
+        def step(batch):
+            value = int(open("value").read())
+            if value < 0 and batch[0][0]:
+                raise OSError("the disk hiccups")
+            return [abs(value)]
+    """
+    (job.folder / "value").write_text("1")
+    job.own(source).run()
+    (job.folder / "value").write_text("-2")
+    with pytest.raises(RunFailed):
+        job.run(force=True)
+    (job.folder / "value").write_text("2")
+    assert job.run().encoded == {"new": 1} and job.arrays() == {"0000": 2, "0001": 2}
+    assert not job.run().workers
+
+
+def test_a_new_filter_comes_before_an_old_rejection(job):
+    write_numbered(job.raw, [4])
+    picky = counting("sieve", tag="p", rejected=[0, 1])
+    job.write({"a": A, "p": picky}, max_rejects=2).run()
+    job.calls()
+    steps = {"a": A, "f": counting("sieve", tag="f", filtered=[0]), "p": picky}
+    assert update(job.write(steps, max_rejects=1)) == {"f": 4}
+    assert (job.info()["n_filtered"], list(job.rejected())) == (1, ["0001"])
+    assert update(job.write({"a": A, "b": B} | steps, max_rejects=1)) == encodes(a=1, b=3)
+
+
+def test_versioned_files_and_reordered_mappings_are_told_apart(job):
+    write_numbered(job.raw, [1])
+    for name in "ab":
+        job.code(f"def step(batch, names): return ['{name}' + ''.join(names)]", f"{name}.py")
+    for name, names, expected in (("a", "xy", b"axy"), ("b", "xy", b"bxy"), ("b", "yx", b"byx")):
+        job.write({"new": {"use": f"{name}.py:step", "from": "txt", "version": 1, "names": dict.fromkeys(names)}}).run()
+        assert job.members()["0000.new.txt"] == expected

@@ -253,3 +253,18 @@ def test_a_script_without_a_main_guard_can_run_a_dict(job):
     recipe = {"input": "raw", "output": "out", "steps": {"a": counting("Scale", tag="a")}}
     job.code(f"import wdsproc\nprint(wdsproc.run({recipe!r}, workers=2).n_out)", "script.py")
     assert subprocess.check_output([sys.executable, "script.py"], cwd=job.folder, text=True) == "4\n"
+
+
+def test_a_step_never_gets_another_steps_helper_module(job):
+    write_numbered(job.raw, [1])
+    for name in "ab":
+        (job.folder / name).mkdir()
+        job.code(f"NAME = '{name}'", f"{name}/utils.py")
+        job.code("import utils\ndef step(batch): return [utils.NAME]", f"{name}/step.py")
+    job.write({name: {"use": f"{name}/step.py:step", "from": "txt"} for name in "ab"})
+    with pytest.raises(UsageError, match=r"a/utils\.py, which would stand in for \S*b/utils\.py"):
+        job.run()
+    (job.folder / "b/utils.py").unlink()
+    job.code("def step(batch): return ['alone']", "b/step.py")
+    job.run()
+    assert (job.members()["0000.a.txt"], job.members()["0000.b.txt"]) == (b"a", b"alone")

@@ -33,8 +33,9 @@ def main() -> None:
 
     dataset = wdsproc.ShardDataset(arguments.train, FIELDS)
     loader = wdsproc.make_loader(dataset, batch_size=4, num_workers=1, seed=0)
-    torch.manual_seed(0)
     probe = torch.nn.Linear(dataset[0]["embeddings"].shape[-1], dataset[0]["factors"].shape[-1])
+    for parameter in probe.parameters():
+        torch.nn.init.zeros_(parameter)
     optimizer = torch.optim.AdamW(probe.parameters(), lr=1e-3, weight_decay=0.1)
     parts = {"probe": probe, "optimizer": optimizer, "loader": loader}
     if arguments.checkpoint.exists():

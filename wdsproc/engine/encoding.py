@@ -29,7 +29,7 @@ class Encoders:
 
     def __init__(self, device: str, report: Report) -> None:
         self._device, self._report = device, report
-        self._loaded: dict[str, _Loaded] = {}
+        self._loaded: dict[tuple[str, str], _Loaded] = {}  # By name and key.
         self._halved: dict[str, int] = {}
         self._warned: set[str] = set()
 
@@ -86,19 +86,19 @@ class Encoders:
         return []
 
     def _load(self, job: Job, step: KeyedStep) -> _Loaded:
-        if step.key not in self._loaded:
+        if (step.name, step.key) not in self._loaded:
             self._report(Loading(step.name, is_done=False))
             try:
                 with job.timed("load models"):
                     step.check_files_unchanged()
                     encoder = step.step.load(self._device)
-                self._loaded[step.key] = _Loaded(encoder, json.loads(to_json(encoder.constants)))
+                self._loaded[step.name, step.key] = _Loaded(encoder, json.loads(to_json(encoder.constants)))
             except Exception as error:
                 kind = UsageError if isinstance(error, UsageError) else WdsprocError
                 reason = faults.describe_failure(error) if isinstance(error, StepCodeError) else explain(error)
                 raise kind(f"step {step.name} cannot load {step.step.title}: {reason}") from None
             self._report(Loading(step.name, is_done=True))
-        return self._loaded[step.key]
+        return self._loaded[step.name, step.key]
 
 
 def _apply(job: Job, step: KeyedStep, item: Item, outcome: Outcome) -> None:

@@ -36,7 +36,7 @@ def finish(plan: Plan, keep: FieldFilter, pins: dict[str, Any]) -> None:
     for stem in plan.retired:
         store.remove_shard(stem)
     store.fold_records(records)
-    state.pins, state.pending, state.failures = pins, [], {}
+    state.pins, state.pending, state.forced, state.failures = pins, [], {}, {}
     state.identities = {step.key: step.identity for step in plan.steps}
     store.write_state(state)
     store.keep_constants_of(state.identities)

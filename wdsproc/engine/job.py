@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -27,9 +27,14 @@ class Item:
     results: dict[str, Sample] = field(default_factory=dict)  # By step name.
     counts: dict[str, dict[str, int]] = field(default_factory=dict)  # By step name.
     verdict: Note | None = None  # Why it is left out.
+    # An old rejection that still holds, unless one of the `untried` steps before it drops the sample first.
+    awaited: Note | None = None
+    untried: Collection[str] = ()
 
     def needs(self, step: KeyedStep) -> bool:
-        return self.verdict is None and step.name not in self.results
+        return (
+            self.verdict is None and step.name not in self.results and (not self.awaited or step.name in self.untried)
+        )
 
     def seen_by(self, step: KeyedStep) -> Sample:
         """The input's fields and the earlier results. A result hides an input field of its name."""
@@ -92,7 +97,11 @@ class Job:
             for step in self.task.steps:
                 note = self._previous.note(item.sample.key, step)
                 if note and note.outcome != "counted":
-                    self.drop(item, replace(note, step=step.name))
+                    note = replace(note, step=step.name)
+                    if note.outcome == "rejected" and (untried := self._previous.untried_before(step)):
+                        item.awaited, item.untried = note, untried
+                    else:
+                        self.drop(item, note)
                     break
                 if note and step.name in item.results:
                     item.counts[step.name] = note.counts

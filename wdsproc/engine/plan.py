@@ -114,6 +114,8 @@ def make_plan(recipe: Recipe, input: Dataset, store: Store, steps: list[KeyedSte
             reasons.append("input renamed")
         reasons += _recipe_changes(record, recipe, plan)
         if force:
+            plan.state.forced[record.stem] = record.finished_at
+        if plan.state.forced.get(record.stem) == record.finished_at:  # Also after a forced run that was cut short.
             plan.todo.append(Todo(shard, None, ("forced",)))
         elif intact and not reasons:
             plan.current[shard.stem] = intact

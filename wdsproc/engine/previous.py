@@ -22,6 +22,7 @@ class Previous:
             for step in steps
             if (old := old_steps.get(step.key))
         }
+        self._steps, self._old_keys = steps, [step.key for step in record.steps]
         self._notes: defaultdict[str, dict[str | None, Note]] = defaultdict(dict)
         for note in store.read_notes(record.stem):
             if note.outcome != "rejected" or record.limits == sample_limits():
@@ -37,6 +38,15 @@ class Previous:
 
     def note(self, key: str, step: KeyedStep) -> Note | None:
         return self._notes[key].get(step.key) if key in self._notes else None
+
+    def untried_before(self, step: KeyedStep) -> set[str]:
+        """The earlier steps that a sample which this step dropped has never met, and the steps that they read."""
+        passed = self._old_keys[: self._old_keys.index(step.key)]
+        untried: set[str] = set()
+        for earlier in reversed(self._steps[: self._steps.index(step)]):
+            if earlier.key not in passed or earlier.name in untried:
+                untried |= {earlier.name, *earlier.reads}
+        return untried
 
     def results(self, key: str) -> dict[str, Sample]:
         """By step name."""

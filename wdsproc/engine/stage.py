@@ -69,6 +69,8 @@ class Stage:
                     yield window
                     window = _Window(Chunk(job, [], False))
                 window.chunk.items.append(item)
+                if item.awaited and item.awaited.step == step.name and not item.verdict:
+                    job.drop(item, item.awaited)
                 if item.needs(step):
                     window.todo.append(item)
                     window.nbytes += _estimate_bytes(item, selectors)

@@ -63,6 +63,8 @@ class OutputSummary:
         shards += f"; {self.n_empty:,} empty, and so not written" if self.n_empty else ""
         samples = f"{self.n_in:,} in = {self.n_out:,} out + {self.n_filtered:,} filtered + {self.n_rejected:,} rejected"
         rows = [("shards", shards), ("samples", samples + (" (`wdsproc inspect` says why)" if self.n_rejected else ""))]
+        if self.n_in and not self.n_out:
+            rows.append(("warning", "no sample is left, so there is no shard"))
         if self.skipped:
             rows.append(("skipped", _tally(self.skipped)))
         rows += ((name, _tally(counts)) for name, counts in self.counts.items())

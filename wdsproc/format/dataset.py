@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from wdsproc.errors import UsageError, name_some
-from wdsproc.format.info import Info, is_ours, read_info, require_finished
+from wdsproc.format.info import Info, is_ours, read_info, require_finished, rival_field
 from wdsproc.format.locations import Addresses, ShardLocation, as_list, find_shards
+from wdsproc.terminal import warn
 
 
 @dataclass
@@ -53,6 +54,8 @@ def open_dataset(addresses: Addresses, base: Path = Path()) -> Dataset:
             f"dataset_info.json lists shards that are missing: {name_some(dataset.missing)}. "
             "Restore them, or name the remaining ones with a glob"
         )
+    if field := rival_field(dataset.infos.values()):
+        warn(f"warning: these folders made {field} with different models or options: {name_some(dataset.infos)}")
     return dataset
 
 

@@ -126,6 +126,16 @@ def step_of_field(info: Info, field: str) -> dict[str, Any] | None:
     return next((step for step in steps if field.lower() in map(str.lower, step["fields"])), None)
 
 
+def rival_field(infos: Iterable[Info]) -> str | None:
+    """A field that these datasets made with different models or options."""
+    keys: dict[str, str] = {}
+    for step in (step for info in infos for step in declared(info, "steps").values()):
+        for field in step["fields"]:
+            if keys.setdefault(field.lower(), step["key"]) != step["key"]:
+                return str(field)
+    return None
+
+
 def encode_info(info: Info) -> bytes:
     """Indented JSON, except that each shard and each list of numbers stays on one line."""
 

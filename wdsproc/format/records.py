@@ -84,6 +84,7 @@ class RunState:
     n_shards: int = 0
     pending: list[str] = field(default_factory=list)
     started_at: float = 0.0
+    forced: dict[str, float] = field(default_factory=dict)  # Records that --force has yet to replace: `finished_at`.
     failures: dict[str, str] = field(default_factory=dict)  # By stem.
 
 

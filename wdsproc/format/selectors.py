@@ -17,6 +17,7 @@ from wdsproc.format.sample import Sample, numeric_order, repeated_field
 
 KEY = "__key__"
 _FRAME_NUMBER = re.compile(rf"(?<=[._-])[0-9]+(?=\.({'|'.join(EXTENSIONS)})$)", re.IGNORECASE)
+_NUMBER = "\0"  # In a pattern, where `*` would also take in frame_0_mask.png. No field name holds it.
 _WILDCARD = re.compile(r"[*?]|\[[^]]+\]")
 
 
@@ -36,7 +37,7 @@ class Selector:
     def of_field(cls, field: str) -> "Selector":
         """For a name that came from `group_fields`, in which `:` and `;` mean nothing and `*` is a number."""
         selector = cls("*")
-        selector.text, selector.patterns = field, (field.lower().replace("*", "[0-9]*"),)
+        selector.text, selector.patterns = field, (field.lower().replace("*", _NUMBER),)
         return selector
 
     @property
@@ -126,9 +127,15 @@ def _match(patterns: tuple[str, ...], fields: tuple[str, ...]) -> tuple[tuple[in
     for pattern in patterns:
         if exact := tuple(position for position, name in enumerate(names) if name == pattern):
             return exact, False
-        if matches := [position for position, name in enumerate(names) if fnmatchcase(name, pattern)]:
+        if matches := [position for position, name in enumerate(names) if _fits(name, pattern)]:
             return tuple(sorted(matches, key=lambda position: numeric_order(names[position]))), True
     return (), False
+
+
+def _fits(name: str, pattern: str) -> bool:
+    if _NUMBER not in pattern:
+        return fnmatchcase(name, pattern)
+    return re.fullmatch(r"(?:[0-9]+|\*)".join(map(re.escape, pattern.split(_NUMBER))), name) is not None
 
 
 @lru_cache(maxsize=4096)

@@ -57,6 +57,8 @@ class Catalog:
                 stems = name_some(self.shards[shard].base.location.stem for shard, _ in found)
                 raise UsageError(f"the key '{key}' is in several shards: {stems}. Ask for (stem, key), or by number")
             return found[0]
+        if not isinstance(wanted, int | np.integer):
+            raise TypeError(f"ask for a sample by number, by key or by (stem, key), not by {wanted!r}")
         if not -len(self) <= wanted < len(self):
             raise IndexError(f"there is no sample {wanted} among {len(self):,}")
         number = int(wanted) % len(self)

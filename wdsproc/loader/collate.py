@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -24,12 +24,14 @@ class Collate:
         if not all(isinstance(sample, dict) for sample in samples):  # A transform has made something else of them.
             return default_collate(list(samples))
         batch: dict[str, Any] = {}
-        for name in dict.fromkeys(name for sample in samples for name in sample):
+        names = dict.fromkeys(name for sample in samples for name in sample)
+        for name in names:
             values = [_as_tensor(sample.get(name)) for sample in samples]
             if all(isinstance(value, torch.Tensor) for value in values):
-                batch = batch | self._stack(name, values)
+                # A field of the user's own that is called `<name>_length` is theirs.
+                batch |= {key: it for key, it in self._stack(name, values).items() if key == name or key not in names}
             elif all(isinstance(value, Real | np.bool_) for value in values):
-                batch[name] = _as_tensor(np.array(values), otherwise=values)
+                batch[name] = _numbers(values)
             else:
                 batch[name] = values
         return batch
@@ -61,7 +63,16 @@ class ForTransfer:
         return for_transfer(self.collate(samples))
 
 
-def _as_tensor(value: Any, otherwise: Any = None) -> Any:
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
-        return torch.from_numpy(np.array(value, order="C", copy=None))
-    return value if otherwise is None else otherwise
+def _as_tensor(value: Any) -> Any:
+    is_numeric = isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
+    return torch.from_numpy(value.copy()) if is_numeric else value
+
+
+def _numbers(values: list[Any]) -> Any:
+    """A tensor, unless that would round some integer, as it would a 64-bit hash among small ones."""
+    array = np.array(values)
+    pairs = zip(values, array.tolist(), strict=True)
+    is_exact = array.dtype.kind != "O" and all(
+        int(value) == stored for value, stored in pairs if isinstance(value, Integral)
+    )
+    return torch.from_numpy(array) if is_exact else values

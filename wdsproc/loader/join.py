@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from wdsproc.errors import UsageError
 from wdsproc.format.dataset import Dataset
 from wdsproc.format.index import ShardIndex
-from wdsproc.format.info import declared
+from wdsproc.format.info import rival_field
 from wdsproc.format.sample import Sample
 from wdsproc.format.sources import Source
 from wdsproc.loader.shards import Shard, shards_of
@@ -70,7 +70,8 @@ class ShardReader:
 
 def join_shards(base: Dataset, add_ons: Sequence[Dataset]) -> list[JoinedShard]:
     joined = [JoinedShard(shard, []) for shard in shards_of(base)]
-    _refuse_rival_fields([base, *add_ons])
+    if field := rival_field([dataset.info for dataset in (base, *add_ons)]):
+        raise UsageError(f"two of the joined datasets have different fields called {field}. Rename a step")
     for dataset in add_ons:
         name = ", ".join(dataset.infos) or "from a pipe"
         by_stem = {shard.location.stem: shard for shard in shards_of(dataset)}
@@ -89,12 +90,3 @@ def join_shards(base: Dataset, add_ons: Sequence[Dataset]) -> list[JoinedShard]:
             else:
                 shard.lacks_add_on = True
     return joined
-
-
-def _refuse_rival_fields(datasets: Sequence[Dataset]) -> None:
-    keys: dict[str, str] = {}
-    for dataset in datasets:
-        for step in declared(dataset.info, "steps").values():
-            for field in step["fields"]:
-                if keys.setdefault(field.lower(), step["key"]) != step["key"]:
-                    raise UsageError(f"two of the joined datasets have different fields called {field}. Rename a step")

@@ -84,7 +84,7 @@ class Loader(DataLoader[Any]):
         if self._has_begun:
             self.set_epoch(self.epoch + 1)
         self._has_begun = True
-        return self._counted(super().__iter__(), self._batches.position)
+        return _Pass(super().__iter__(), self._batches, lambda: self.set_epoch(self.epoch + 1))
 
     def state_dict(self) -> dict[str, Any]:
         """A few JSON values. They count the batches that were received, and any rank's state serves for all."""
@@ -119,13 +119,36 @@ class Loader(DataLoader[Any]):
     def _move_to(self, position: _Position) -> None:
         self._batches.position, self._has_begun = position, False
 
-    def _counted(self, batches: Iterator[Any], position: _Position) -> Iterator[Any]:
-        """Counts into its own pass's position, so a pass that was abandoned cannot disturb a later one."""
-        for batch in batches:
-            position.deal = position.deal._replace(taken=position.deal.taken + self._batches.batch_size)
-            yield batch
-        if self._batches.position is position:
-            self.set_epoch(self.epoch + 1)
+
+class _Pass(Iterator[Any]):
+    """One pass over a loader, which counts what the trainer receives."""
+
+    def __init__(self, batches: Iterator[Any], sampler: _Batches, at_end: Callable[[], None]) -> None:
+        self._batches, self._sampler, self._at_end = batches, sampler, at_end
+        self._position = sampler.position
+        self._n_failed, self._has_ended = 0, False
+
+    def __next__(self) -> Any:
+        if self._has_ended:
+            raise StopIteration
+        if self._sampler.position is not self._position:  # Persistent workers are serving the new pass by now.
+            raise UsageError(
+                "this pass over the loader is over: iter(), set_epoch() or load_state_dict() was called during it. "
+                "To look at a batch meanwhile, make a second loader"
+            )
+        try:
+            batch = next(self._batches)
+        except StopIteration:
+            self._has_ended = True
+            self._at_end()
+            raise
+        except Exception:
+            self._n_failed += 1  # It counts as taken only if the trainer chooses to go on past it.
+            raise
+        deal = self._position.deal
+        self._position.deal = deal._replace(taken=deal.taken + (1 + self._n_failed) * self._sampler.batch_size)
+        self._n_failed = 0
+        return batch
 
 
 def make_loader(
@@ -160,8 +183,8 @@ def make_loader(
     if not options.get("in_order", True):
         raise UsageError("in_order=False would make the order depend on the workers, and a saved state wrong")
     rank, world_size = rank_and_world_size(rank, world_size)
-    order = EpochOrder(dataset.counts, int(seed), 0, bool(shuffle), mix)
-    batches = _Batches(_Position(order, Deal(world_size, remainder, 0)), rank, batch_size, drop_last)
+    order = EpochOrder(dataset.counts, int(seed), 0, bool(shuffle), int(mix))
+    batches = _Batches(_Position(order, Deal(int(world_size), remainder, 0)), int(rank), int(batch_size), drop_last)
     collate_fn = collate_fn or ForTransfer(Collate(dataset.varying_fields() | set(varying)))
     options.setdefault("persistent_workers", num_workers > 0)
     return Loader(dataset, batches, num_workers=num_workers, collate_fn=collate_fn, **options)

@@ -1,6 +1,7 @@
 """A user's own step: a function or a class that turns a batch into a batch."""
 
 import inspect
+import json
 import math
 import re
 import sys
@@ -52,7 +53,10 @@ class UserStep(Step):
         for option, value in (self.model_extra or {}).items():
             if isinstance(value, str) and value in files:  # It names a file, which counts by its content.
                 identity[option] = files[value]
-        return identity if self.version is not None else identity | {"step file": pins.digest(source)}
+            elif isinstance(value, dict | list):  # As text, because the step sees the order of a mapping's keys.
+                identity[option] = json.dumps(identity[option])
+        # With a version, only the file's name tells it from another file with a function of this name.
+        return identity | ({"step file": pins.digest(source)} if self.version is None else {"use": self.use})
 
     def provenance(self, pins: Pins) -> dict[str, Any]:
         identity = self.identity(pins)

@@ -2,6 +2,8 @@
 
 import importlib.machinery
 import importlib.util
+import inspect
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,11 +13,13 @@ from typing import Any
 from wdsproc.errors import UsageError, suggestion
 from wdsproc.steps.base import StepCodeError
 
+_step_folders: set[Path] = set()
+
 
 def source_file(module: str, folder: Path) -> Path:
     """Where the code is. Nothing is imported, since that could take seconds and import torch."""
     if module.endswith(".py"):
-        path = folder / Path(module).expanduser()
+        path = Path(os.path.abspath(folder / Path(module).expanduser()))
         if not path.is_file():
             raise UsageError(f"the step file {path} does not exist")
         return path
@@ -35,7 +39,7 @@ def import_object(module: str, name: str, folder: Path) -> Any:
     # Python trusts cached bytecode whose source has the same size and second, and would run an old edit.
     sys.dont_write_bytecode = True
     path = source_file(module, folder)
-    sys.path.insert(0, str(path.parent if module.endswith(".py") else folder))
+    _add_to_path(path.parent if module.endswith(".py") else folder, path)
     with running_user_code():
         loaded = _import_file(path) if module.endswith(".py") else importlib.import_module(module)
     if not callable(getattr(loaded, name, None)):
@@ -49,6 +53,22 @@ def running_user_code() -> Iterator[None]:
         yield
     except Exception as error:
         raise StepCodeError from error
+
+
+def _add_to_path(folder: Path, step_file: Path) -> None:
+    """Python has one module of each name, so a second step's `import utils` would silently get the first's."""
+    for name, module in list(sys.modules.items()):
+        loaded = Path(vars(module).get("__file__") or "/") if inspect.ismodule(module) else Path("/")
+        home = loaded.parents[1] if loaded.name == "__init__.py" else loaded.parent
+        if home in _step_folders and home != folder and "." not in name:
+            rival = importlib.machinery.PathFinder.find_spec(name, [str(folder)])
+            if rival and rival.origin and Path(rival.origin) != step_file:
+                raise UsageError(
+                    f"an earlier step imported {loaded}, which would stand in for {rival.origin}. "
+                    "Rename one of them, or give each step its own recipe"
+                )
+    _step_folders.add(folder)
+    sys.path.insert(0, str(folder))
 
 
 def _import_file(path: Path) -> Any:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from typing import Any
 
 import yaml
@@ -16,6 +17,7 @@ from wdsproc.viewer.peek import peek
 
 _MODELS = {"frames": "facebook/dinov2-small", "text": "sentence-transformers/sentence-t5-base"}
 _STEP_NAMES = {"frames": "dino", "text": "t5"}
+_MOST_STEPS_OF_A_KIND = 3
 _CAPTION_KEY = re.compile(r"captions?|texts?|description|prompt|task", re.IGNORECASE)
 _OWN_STEP = """\
   # mine:
@@ -34,10 +36,14 @@ def starter_recipe(address: str) -> str:
     if not seen.specs:
         raise UsageError(f"there are no samples in {address}")
     taken = {field.lower().partition(".")[0] for field in seen.specs}
-    steps = {}
+    steps: dict[str, dict[str, str]] = {}
     for field, value in seen.examples.items():
         if seen.specs[field].count * 2 > seen.n_decoded:
-            for use, selector in _candidates(field, value):
+            # Beside frame_0_mask.png, frame_*.png would stack the masks among the frames.
+            is_too_wide = any(fnmatchcase(other, field) for other in seen.specs if other != field)
+            for use, selector in _candidates(field.replace("*", "*[0-9]") if is_too_wide else field, value):
+                if sum(step["use"] == use for step in steps.values()) == _MOST_STEPS_OF_A_KIND:
+                    break
                 names = (f"{_STEP_NAMES[use]}{f'-{number}' if number > 1 else ''}" for number in range(1, 1000))
                 name = next(name for name in names if name not in taken and name not in steps)
                 steps[name] = {"use": use, "from": selector, "model": _MODELS[use]}
