@@ -21,6 +21,7 @@ else ifneq ($(JOB_INPUT)$(JOB_OUTPUT),)
 else
 	PYTHONPATH=tools $(BIN)/python -m demo shards
 	$(BIN)/wdsproc run shards/demo.yaml $(ARGS)
+	$(BIN)/wdsproc run shards/demo-motion.yaml $(ARGS)
 endif
 
 # make example [SHARDS=shards/val] [ARGS="--gif first.gif"]

@@ -29,9 +29,16 @@ def rate(work: Callable[[], int]) -> float:
     return work() / (time.perf_counter() - started)
 
 
-def compare(title: str, n_cores: int, ours: Callable[[], float], baseline: Callable[[], float], target: float) -> None:
+def compare(
+    title: str,
+    n_cores: int,
+    ours: Callable[[], float],
+    baseline: Callable[[], float],
+    target: float,
+    n_rounds: int = ROUNDS,
+) -> None:
     """The sides take turns, so that a busy spell slows both. The round with the median ratio is shown."""
-    rounds = [(on_cores(n_cores, ours), on_cores(n_cores, baseline)) for _ in range(ROUNDS)]
+    rounds = [(on_cores(n_cores, ours), on_cores(n_cores, baseline)) for _ in range(n_rounds)]
     ratios = [our_rate / their_rate for our_rate, their_rate in rounds]
     ratio = statistics.median_low(ratios)
     our_rate, their_rate = rounds[ratios.index(ratio)]

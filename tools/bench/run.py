@@ -4,6 +4,7 @@ import io
 import multiprocessing
 import os
 import shutil
+import tempfile
 from functools import partial
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from PIL import Image
 from bench import steps
 from bench.data import write_shards
 from bench.harness import compare, core_counts, rate
+
+_MEMORY = "/dev/shm"
 
 
 def main(folder: Path) -> None:
@@ -25,6 +28,31 @@ def main(folder: Path) -> None:
         for cores in core_counts():
             ours = partial(wdsproc_rate, job, shards[:n_shards], folder / "out", cores)
             compare(title, cores, ours, partial(baseline_rate, job, short_shards[:cores], folder / "out"), target)
+
+    # We wait for every shard to reach the disk, and the baseline does not. So a slow disk caps only our side.
+    print(f"  a plain copy with fsync, on this disk: {copy_rate(shards, 1000, folder / 'out'):,.1f}/s", flush=True)
+    if os.path.isdir(_MEMORY) and shutil.disk_usage(_MEMORY).free > 3e9:
+        with tempfile.TemporaryDirectory(dir=_MEMORY) as memory:
+            output, cores = Path(memory, "out"), core_counts()[-1]
+            ours = partial(wdsproc_rate, "small_array", shards, output, cores)
+            compare(
+                "attach, output in memory",
+                cores,
+                ours,
+                partial(baseline_rate, "small_array", short_shards[:cores], output),
+                15,
+            )
+
+
+def copy_rate(shards: list[str], samples_each: int, output: Path) -> float:
+    def copy() -> int:
+        for shard in shards:
+            with open(shutil.copy(shard, output), "rb") as file:
+                os.fsync(file.fileno())
+        return len(shards) * samples_each
+
+    _clear(output)
+    return rate(copy)
 
 
 def wdsproc_rate(job: str, shards: list[str], output: Path, workers: int) -> float:

@@ -3,8 +3,9 @@
 import sys
 from pathlib import Path
 
-from demo import sequences
+from demo import motion, sequences
 from wdsproc.cli.common import exit_on_error
 
 with exit_on_error():
     sequences.write_demo(Path(sys.argv[1]))
+    motion.write_demo(Path(sys.argv[1]))
