@@ -22,6 +22,7 @@ else
 	PYTHONPATH=tools $(BIN)/python -m demo shards
 	$(BIN)/wdsproc run shards/demo.yaml $(ARGS)
 	$(BIN)/wdsproc run shards/demo-motion.yaml $(ARGS)
+	$(BIN)/wdsproc run shards/demo-robot.yaml $(ARGS)
 endif
 
 # make example [SHARDS=shards/val] [ARGS="--gif first.gif"]

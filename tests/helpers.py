@@ -18,6 +18,7 @@ from PIL import Image
 
 import wdsproc
 from wdsproc.engine.recipe import load_recipe
+from wdsproc.steps.base import Upstream
 from wdsproc.steps.pins import Pins
 from wdsproc.viewer.overview import overview
 
@@ -102,7 +103,7 @@ def counting(function, source="x.npy", **options):
 def load_step(entry):
     """A step's encoder in this process, for tests of values alone."""
     step = load_recipe({"input": "x", "output": "y", "steps": {"step": {"from": "x", **entry}}}).steps["step"]
-    return step.settled(Pins({})).load("cpu")
+    return step.settled(Pins({})).bound(Upstream()).load("cpu")
 
 
 def cli(*arguments, status=0, **options):

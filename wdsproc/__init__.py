@@ -8,6 +8,7 @@ from wdsproc.errors import SampleError, ShardError, UsageError, WdsprocError
 if TYPE_CHECKING:
     from wdsproc.engine.run import run
     from wdsproc.engine.summary import RunFailed, RunSummary
+    from wdsproc.loader.action_codec import ActionCodec
     from wdsproc.loader.dataset import ShardDataset
     from wdsproc.loader.loader import make_loader
     from wdsproc.loader.motion import MotionDataset
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "ActionCodec",
     "MotionCodec",
     "MotionDataset",
     "RunFailed",
@@ -37,6 +39,7 @@ _HOMES = {
     "make_loader": "loader.loader",
     "MotionDataset": "loader.motion",
     "MotionCodec": "loader.motion_codec",
+    "ActionCodec": "loader.action_codec",
 }
 
 

@@ -2,6 +2,7 @@
 
 import difflib
 import errno
+import importlib.util
 from collections.abc import Iterable
 
 
@@ -35,6 +36,14 @@ def name_some(names: Iterable[str], most: int = 8) -> str:
     listed = list(names)
     more = f" and {len(listed) - most} more" if len(listed) > most else ""
     return ", ".join(listed[:most]) + more
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    if missing := [module for module in modules if importlib.util.find_spec(module) is None]:
+        raise UsageError(
+            f"this needs {' and '.join(missing)}, from wdsproc's extra '{extra}'. "
+            f"In wdsproc's folder, run: pip install '.[{extra}]'"
+        )
 
 
 def is_disk_full(error: BaseException) -> bool:

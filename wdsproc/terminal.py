@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import Self
 
@@ -23,6 +23,13 @@ def warn(message: object) -> None:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + ("" if number == 1 else "s")
+
+
+def tally(counts: Mapping[str, float | None]) -> str:
+    numbers = {
+        name: f"{it:.3g}" if isinstance(it, float) else f"{it:,}" for name, it in counts.items() if it is not None
+    }
+    return ", ".join(f"{name.replace('_', ' ')}: {number}" for name, number in numbers.items())
 
 
 def size(nbytes: float) -> str:

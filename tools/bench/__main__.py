@@ -4,9 +4,9 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from bench import loader, motion, run, scale
+from bench import actions, loader, motion, run, scale
 
-SUITES = {"run": run, "scale": scale, "loader": loader, "motion": motion}
+SUITES = {"run": run, "scale": scale, "loader": loader, "motion": motion, "actions": actions}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

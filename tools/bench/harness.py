@@ -2,12 +2,14 @@
 
 import multiprocessing
 import os
+import shutil
 import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stderr
 from io import StringIO
+from pathlib import Path
 
 ROUNDS = 3
 ALL_CORES = sorted(os.sched_getaffinity(0))
@@ -27,6 +29,17 @@ def rate(work: Callable[[], int]) -> float:
     """Samples per second, for work that returns how many samples it did."""
     started = time.perf_counter()
     return work() / (time.perf_counter() - started)
+
+
+def step_rate(shards: Path, step: dict, n_items: int) -> float:
+    """Of a whole run with this one step, less the time that it takes to load."""
+    from wdsproc import run
+
+    shutil.rmtree(output := shards.with_name("out"), ignore_errors=True)
+    started = time.time()
+    summary = run({"input": shards, "output": output, "steps": {"new": step}}, device="cpu")
+    finished = (output / "dataset_info.json").stat().st_mtime  # The worker's exit comes after this.
+    return n_items / (finished - started - summary.stage_seconds["load models"])
 
 
 def compare(

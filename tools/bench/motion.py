@@ -1,14 +1,12 @@
 """Motion and captions. Loading the model is timed on neither side; ours includes planning and worker start-up."""
 
 import json
-import shutil
-import time
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from bench.harness import compare, core_counts, rate
+from bench.harness import compare, core_counts, rate, step_rate
 from wdsproc.convert.writer import ShardLimits, new_dataset
 from wdsproc.format.arrays import encode_npy
 from wdsproc.format.sample import Sample
@@ -32,7 +30,7 @@ def main(folder: Path) -> None:
             writer.add(Sample.from_bytes(str(number), {"motion.npy": data}))
         writer.finish({})
     files = {"checkpoint": folder / "untrained.pth", "mean": folder / "Mean.npy", "std": folder / "Std.npy"}
-    ours = partial(wdsproc_rate, folder / "motion", {"use": "motion", "from": "motion.npy", **files}, _N_CLIPS)
+    ours = partial(step_rate, folder / "motion", {"use": "motion", "from": "motion.npy", **files}, _N_CLIPS)
     compare("clips, against one at a time", core_counts()[-1], ours, partial(one_clip_at_a_time, folder), 1.5)
 
     distinct = _captions(random)
@@ -42,18 +40,8 @@ def main(folder: Path) -> None:
         for start in range(0, len(captions), 3):
             writer.add(Sample.from_bytes(str(start), {"json": json.dumps(captions[start : start + 3]).encode()}))
         writer.finish({})
-    ours = partial(wdsproc_rate, folder / "text", {"use": "text", "from": "json", "model": _TEXT_MODEL}, _N_CAPTIONS)
+    ours = partial(step_rate, folder / "text", {"use": "text", "from": "json", "model": _TEXT_MODEL}, _N_CAPTIONS)
     compare("captions, against one encode", core_counts()[-1], ours, partial(one_encode, distinct), 0.95, n_rounds=1)
-
-
-def wdsproc_rate(shards: Path, step: dict, n_items: int) -> float:
-    from wdsproc import run
-
-    shutil.rmtree(output := shards.with_name("out"), ignore_errors=True)
-    started = time.time()
-    summary = run({"input": shards, "output": output, "steps": {"new": step}}, device="cpu")
-    finished = (output / "dataset_info.json").stat().st_mtime  # The worker's exit comes after this.
-    return n_items / (finished - started - summary.stage_seconds["load models"])
 
 
 def one_clip_at_a_time(folder: Path) -> float:

@@ -1,12 +1,14 @@
 """Commands that write a new dataset."""
 
+import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option, Typer
 
 from wdsproc.cli.common import Shards, show
-from wdsproc.errors import UsageError
+from wdsproc.errors import UsageError, require_extra
+from wdsproc.ranges import parse_ranges
 
 if TYPE_CHECKING:
     from wdsproc.convert.writer import ShardLimits
@@ -50,6 +52,36 @@ def motion(
         show(packed)
 
 
+@pack.command()
+def lerobot(
+    sources: Annotated[list[Path], Argument(help="LeRobot datasets: v2.0, v2.1 or v3.0.")],
+    output: Output,
+    unit: Annotated[Literal["frame", "episode"], Option(help="What a sample is.")] = "frame",
+    horizon: Annotated[int | None, Option(min=1, help="Actions in a chunk. Default: one second's.")] = None,
+    delta_timestamps: Annotated[
+        list[str] | None, Option(metavar="FEATURE=S,S,...", help="A window, in seconds. Repeat it, or give JSON.")
+    ] = None,
+    episodes: Annotated[str | None, Option(help="Only these, such as 0:40,45.")] = None,
+    no_video: Annotated[bool, Option("--no-video", help="Leave the pictures out.")] = False,
+    tolerance: Annotated[float, Option(min=0, help="Seconds that a picture may be off its timestamp.")] = 1e-4,
+    quality: Annotated[int, Option(min=1, max=100, help="Of the JPEGs that are taken from videos.")] = 95,
+    max_samples: MaxSamples = 10_000,
+    max_size: MaxSize = "1GB",
+) -> None:
+    """Pack robot episodes, with a chunk of actions for each frame."""
+    require_extra("lerobot", "pyarrow", *["av"] * (not no_video))
+    from wdsproc.convert.pack_lerobot import LeRobotOptions, pack_lerobot
+    from wdsproc.format.locations import local_path
+
+    try:
+        chosen = None if episodes is None else parse_ranges(episodes)
+    except ValueError as error:
+        raise UsageError(f"--episodes: {error}") from None
+    windows = {feature: seconds for text in delta_timestamps or [] for feature, seconds in _windows(text).items()}
+    options = LeRobotOptions(unit == "episode", horizon, windows, chosen, not no_video, tolerance, quality)
+    show(pack_lerobot(sources, local_path(output), _limits(max_samples, max_size), options))
+
+
 def reshard(
     shards: Shards,
     output: Output,
@@ -65,6 +97,19 @@ def reshard(
 
     folder = local_path(output)
     show(describe_written(folder, reshard(shards, folder, _limits(max_samples, max_size), shuffle, scratch)))
+
+
+def _windows(text: str) -> dict[str, list[float]]:
+    from pydantic import FiniteFloat, TypeAdapter
+
+    feature, _, seconds = text.partition("=")
+    try:
+        given = json.loads(text) if text.lstrip().startswith("{") else {feature: seconds.split(",")}
+        if all((windows := TypeAdapter(dict[str, list[FiniteFloat]]).validate_python(given)).values()):
+            return windows
+    except ValueError:
+        pass
+    raise UsageError(f"--delta-timestamps takes observation.state=-0.1,0 or the same as a JSON object, not '{text}'")
 
 
 def _limits(max_samples: int, max_size: str) -> "ShardLimits":

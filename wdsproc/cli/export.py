@@ -5,12 +5,11 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
-from wdsproc.cli.common import Shards, show
+from wdsproc.cli.common import From, Shards, show
 from wdsproc.errors import UsageError
 
 export = Typer(help="Write a field as the files that other code reads.", no_args_is_help=True, rich_markup_mode=None)
 
-From = Annotated[str, Option("--from", metavar="SELECTOR", help="The field, such as tae.npy.")]
 File = Annotated[Path, Argument(metavar="OUT.npy")]
 
 

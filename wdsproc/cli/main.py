@@ -2,7 +2,7 @@
 
 import typer
 
-from wdsproc.cli import convert, export, look, run
+from wdsproc.cli import analyse, convert, export, look, run
 from wdsproc.cli.common import exit_on_error
 
 app = typer.Typer(
@@ -16,6 +16,7 @@ app.command()(run.run)
 app.command()(look.init)
 app.add_typer(convert.pack, name="pack")
 app.command()(convert.reshard)
+app.add_typer(analyse.fit, name="fit")
 app.add_typer(export.export, name="export")
 app.command()(look.inspect)
 app.command()(look.verify)

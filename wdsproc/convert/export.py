@@ -10,14 +10,14 @@ from urllib.parse import quote
 import numpy as np
 
 from wdsproc import terminal
-from wdsproc.convert.portable_pickle import encode_object_npy
-from wdsproc.convert.reading import read_samples
 from wdsproc.errors import SampleError, UsageError, name_some
 from wdsproc.format.arrays import decode_npy, encode_npy, npy_header
 from wdsproc.format.dataset import Dataset, open_dataset
-from wdsproc.format.files import PendingFile, write_whole
+from wdsproc.format.files import PendingFile, new_folder, write_whole
 from wdsproc.format.info import declared, step_of_field
 from wdsproc.format.locations import Addresses
+from wdsproc.format.portable_pickle import encode_object_npy
+from wdsproc.format.reading import read_samples
 from wdsproc.format.sample import Sample
 from wdsproc.format.selectors import Selector
 from wdsproc.format.shard import naming
@@ -39,10 +39,8 @@ def export_latents(shards: Addresses, output: Path, selector: Selector, source: 
     if end_latent and end_path.exists() and not np.array_equal(decode_npy(end_path.read_bytes()), end_row):
         raise UsageError(f"{end_path} holds another end latent. Move it, or name another folder")
 
-    output.parent.mkdir(parents=True, exist_ok=True)
     owners: dict[str, str] = {}
-    with tempfile.TemporaryDirectory(dir=output.parent, prefix=".export-") as temporary:
-        (staged := Path(temporary, "latents")).mkdir()
+    with new_folder(output) as staged:
         for key, (meta, latents) in _each(dataset, lambda sample: (_meta(sample), _numbers(selector, sample))):
             if source is not None and meta.get("source") != source:
                 continue
@@ -55,7 +53,6 @@ def export_latents(shards: Addresses, output: Path, selector: Selector, source: 
             raise UsageError("there is no sample to export" + (f" whose source is {source}" if source else ""))
         if end_latent:
             write_whole(end_path, encode_npy(end_row), output.parent)
-        staged.replace(output)
     return f"{output}: {count(len(owners), 'file')}" + (f"\n{end_path}: the end latent" if end_latent else "")
 
 

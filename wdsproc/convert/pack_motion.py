@@ -3,7 +3,6 @@
 import json
 import math
 import re
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, count
@@ -14,10 +13,9 @@ import numpy as np
 from wdsproc.convert.motion_captions import Caption
 from wdsproc.convert.motion_sources import SourceSplit, lines_of, read_source
 from wdsproc.convert.pack_folder import sample_of_files
-from wdsproc.convert.writer import ShardLimits, describe_written, new_dataset, require_writable
-from wdsproc.errors import SampleError, UsageError, name_some
+from wdsproc.convert.writer import PackReport, ShardLimits, new_dataset, require_writable
+from wdsproc.errors import SampleError, UsageError
 from wdsproc.format.arrays import NPY_HEADER_BYTES, describe_npy
-from wdsproc.format.info import Info
 from wdsproc.format.sample import Sample
 from wdsproc.models.motion import FPS, FRAMES_PER_LATENT, WIDTH, latent_rows, wrong_width
 from wdsproc.terminal import Progress
@@ -32,16 +30,8 @@ class _Clip:
 
 
 @dataclass
-class PackedSplit:
-    folder: Path
+class PackedSplit(PackReport):
     clips: list[_Clip] = field(default_factory=list)
-    problems: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # By kind.
-    info: Info = field(default_factory=dict)
-
-    def __str__(self) -> str:
-        lines = [describe_written(self.folder, self.info)]
-        lines += (f"  {kind}: {len(found):,} ({name_some(found, 3)})" for kind, found in self.problems.items())
-        return "\n".join(lines + ["  All are listed under pack_report in dataset_info.json."] * bool(self.problems))
 
 
 def pack_motion(
@@ -59,7 +49,7 @@ def pack_motion(
             for done, (key, clip) in enumerate(zip(_keys(packed.clips), packed.clips, strict=True), 1):
                 writer.add(_sample(key, clip))
                 progress.update(done / len(packed.clips), done)
-            packed.info = writer.finish({"fps": FPS, "pack_report": dict(packed.problems)})
+            packed.finish(writer, {"fps": FPS})
         yield packed
 
 

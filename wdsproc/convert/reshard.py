@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from wdsproc.convert.reading import read_samples
 from wdsproc.convert.shuffle import shuffled
 from wdsproc.convert.writer import DatasetWriter, ShardLimits, new_dataset
 from wdsproc.format.dataset import open_dataset
 from wdsproc.format.info import Info, declared
 from wdsproc.format.locations import Addresses
+from wdsproc.format.reading import read_samples
 from wdsproc.format.sample import Sample
 
 _MOST_WAITING = 2000

@@ -1,12 +1,14 @@
 """Write a new dataset from a stream of samples."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from wdsproc import terminal
+from wdsproc.errors import name_some
 from wdsproc.format.files import PendingFile
 from wdsproc.format.info import Info, finished_info, is_unfinished, read_info, shard_entry, unfinished_info
 from wdsproc.format.sample import Sample
@@ -69,6 +71,23 @@ class DatasetWriter:
         info = finished_info(inherited, self._shards, fields or {}, steps or {})
         self._store.write_info(info)
         return info
+
+
+@dataclass
+class PackReport:
+    """A packed folder, and what was amiss in its sources."""
+
+    folder: Path
+    problems: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # By kind.
+    info: Info = field(default_factory=dict)
+
+    def finish(self, writer: DatasetWriter, info: Info) -> None:
+        self.info = writer.finish(info | {"pack_report": dict(self.problems)})
+
+    def __str__(self) -> str:
+        lines = [describe_written(self.folder, self.info)]
+        lines += (f"  {kind}: {len(found):,} ({name_some(found, 3)})" for kind, found in self.problems.items())
+        return "\n".join(lines + ["  All are listed under pack_report in dataset_info.json."] * bool(self.problems))
 
 
 def require_writable(folder: Path) -> None:

@@ -1,7 +1,6 @@
 """The changes to an output folder that come before and after its shards are processed."""
 
 import time
-from collections import Counter
 from typing import Any
 
 from wdsproc.engine.plan import Plan
@@ -57,15 +56,12 @@ def _describe(plan: Plan, records: list[Record], keep: FieldFilter) -> Info:
     n_samples = sum(record.n_samples for record in records)
     fields |= {name: spec.declaration(n_samples) for name, spec in specs.items()}
     for position, step in enumerate(plan.steps):
-        counts, suffixes = Counter[str](), dict[str, None]()
-        for record in records:
-            counts.update(record.steps[position].counts)
-            suffixes |= dict.fromkeys(record.steps[position].suffixes)
+        suffixes = dict.fromkeys(suffix for record in records for suffix in record.steps[position].suffixes)
         steps[step.name] = {
             "key": step.key,
             **step.provenance,
             "fields": [step.name + suffix for suffix in suffixes],
-            "counts": dict(counts),
+            "counts": plan.step_counts(position),
             "constants": plan.store.read_constants(step.key),
         }
     shards = (

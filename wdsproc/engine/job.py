@@ -25,7 +25,7 @@ class Item:
 
     sample: Sample
     results: dict[str, Sample] = field(default_factory=dict)  # By step name.
-    counts: dict[str, dict[str, int]] = field(default_factory=dict)  # By step name.
+    counts: dict[str, dict[str, float]] = field(default_factory=dict)  # By step name.
     verdict: Note | None = None  # Why it is left out.
     # An old rejection that still holds, unless one of the `untried` steps before it drops the sample first.
     awaited: Note | None = None

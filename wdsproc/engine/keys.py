@@ -1,12 +1,14 @@
 """A step's key covers all that decides its values. Results with the same key are never computed again."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from wdsproc.errors import UsageError
+from wdsproc.format.info import Info, declared
 from wdsproc.format.selectors import Selector
-from wdsproc.steps.base import Step
+from wdsproc.steps.base import Step, Upstream
 from wdsproc.steps.pins import Pins, digest_of_json
 
 _READS = "reads steps"
@@ -42,20 +44,26 @@ class KeyedStep:
             raise UsageError(f"{changes} after the run began. Run again")
 
 
-def key_steps(steps: dict[str, Step], pins: Pins) -> list[KeyedStep]:
+def key_steps(steps: dict[str, Step], pins: Pins, infos: Sequence[Info]) -> list[KeyedStep]:
     keyed: list[KeyedStep] = []
     for name, entry in steps.items():
+        reads = [earlier for earlier in keyed if any(map(earlier.may_write_for, entry.selectors))]
+        made_by = {earlier.key for earlier in reads} or _makers_in_input(entry.selectors[0], infos)
         try:
-            step = entry.settled(pins)
+            step = entry.settled(pins).bound(Upstream(infos, frozenset(made_by)))
             identity = step.identity(pins)
         except UsageError as error:
             raise UsageError(f"step {name}: {error}") from None
-        reads = [earlier for earlier in keyed if any(map(earlier.may_write_for, step.selectors))]
         if reads:
             identity[_READS] = {earlier.name: earlier.key for earlier in reads}
         names = tuple(earlier.name for earlier in reads)
         keyed.append(KeyedStep(name, step, names, identity, step.provenance(pins), pins.used))
     return keyed
+
+
+def _makers_in_input(selector: Selector, infos: Sequence[Info]) -> set[str]:
+    steps = (step for info in infos for step in declared(info, "steps").values())
+    return {step["key"] for step in steps if selector.positions(tuple(step["fields"]))}
 
 
 def describe_change(old: dict[str, Any], new: dict[str, Any]) -> str:

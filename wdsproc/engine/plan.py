@@ -1,10 +1,11 @@
 """Compare the input, the recipe and the output's records, and decide what is left to do. Nothing is changed."""
 
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from wdsproc.engine.keys import KeyedStep, describe_change
 from wdsproc.engine.recipe import Recipe, Split
@@ -40,6 +41,14 @@ class Plan:
     todo: list[Todo] = field(default_factory=list)
     lost: dict[str, str] = field(default_factory=dict)  # Outputs that only --prune may discard, and why.
     retired: list[str] = field(default_factory=list)  # Outputs whose input is gone, and that hold nothing to lose.
+
+    def step_counts(self, position: int) -> dict[str, Any]:
+        """What a step reports about all the current shards. Their order is fixed, since floats are summed too."""
+        counts = Counter[str]()
+        for shard in self.input.shards:
+            if record := self.current.get(shard.stem):
+                counts.update(record.steps[position].counts)
+        return self.steps[position].step.summarise(counts)
 
     def require_nothing_lost(self) -> None:
         stems = defaultdict(list)

@@ -31,11 +31,12 @@ def read_recipe_file(path: Path) -> Any:
         if root is None:
             raise UsageError(f"{path} is empty. `wdsproc init SHARDS` prints a starter recipe")
         _refuse_repeated_keys(root, path, set())
-        # The folder 001 is not the number 1, and version 1.10 is not version 1.1.
+        # The folder 001 is not the number 1, version 1.10 is not version 1.1, and dims 1:7 is not 67.
         _keep_as_text(root, ("input", "output", "splits"))
         for steps in _values(root, ("steps",)):
             for step in _values(steps):
-                _keep_as_text(step, ("version", "revision"))
+                is_actions = any(use.value == "actions" for use in _values(step, ("use",)))
+                _keep_as_text(step, ("version", "revision", *("dims", "relative_dims") * is_actions))
         return loader.construct_document(root)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""

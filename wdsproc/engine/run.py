@@ -61,7 +61,7 @@ def run(  # type: ignore[misc]
     stores = [Store(split.output) for split in checked.splits]
     recorded = {} if force else {name: pin for store in stores[::-1] for name, pin in read_state(store).pins.items()}
     pins = Pins(recorded, devices.has_bfloat16)
-    steps = key_steps(checked.steps, pins)
+    steps = key_steps(checked.steps, pins, [info for input in inputs for info in input.infos.values()])
     if try_samples is not None:
         check_fields(inputs[0].shards, steps, checked.keep, scratch_folder)
         return try_recipe(checked, inputs, steps, try_samples, devices, scratch_folder)

@@ -1,9 +1,10 @@
 """What a run did, or would do."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from wdsproc import terminal
 from wdsproc.engine.plan import Plan
@@ -27,16 +28,14 @@ class OutputSummary:
     n_filtered: int
     n_rejected: int
     skipped: dict[str, int]
-    counts: dict[str, dict[str, int]]  # By step.
+    counts: dict[str, dict[str, Any]]  # By step.
 
     @classmethod
     def of(cls, plan: Plan) -> "OutputSummary":
         records = plan.current.values()
-        skipped, counts = Counter[str](), defaultdict[str, Counter[str]](Counter)
+        skipped = Counter[str]()
         for record in records:
             skipped.update(record.skipped)
-            for step in record.steps:
-                counts[step.name].update(step.counts)
         n_up_to_date = len(plan.input.shards) - len(plan.todo)
         return cls(
             path=plan.store.path,
@@ -49,7 +48,7 @@ class OutputSummary:
             n_filtered=sum(record.n_filtered for record in records),
             n_rejected=sum(record.n_rejected for record in records),
             skipped=dict(skipped),
-            counts={name: dict(counted) for name, counted in counts.items() if counted},
+            counts={step.name: found for at, step in enumerate(plan.steps) if (found := plan.step_counts(at))},
         )
 
     @property
@@ -66,8 +65,8 @@ class OutputSummary:
         if self.n_in and not self.n_out:
             rows.append(("warning", "no sample is left, so there is no shard"))
         if self.skipped:
-            rows.append(("skipped", _tally(self.skipped)))
-        rows += ((name, _tally(counts)) for name, counts in self.counts.items())
+            rows.append(("skipped", terminal.tally(self.skipped)))
+        rows += ((name, terminal.tally(counts)) for name, counts in self.counts.items())
         return [f"{self.path}: {'complete' if self.complete else 'unfinished'}", *terminal.table(rows)]
 
 
@@ -153,7 +152,3 @@ class DryRun:
             if self.pruned[path]:
                 lines.append(f"  would discard {name_some(self.pruned[path])}")
         return "\n".join(lines)
-
-
-def _tally(counts: dict[str, int]) -> str:
-    return ", ".join(f"{name.replace('_', ' ')}: {number:,}" for name, number in counts.items())

@@ -4,6 +4,9 @@ import io
 import json
 import os
 import secrets
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -54,6 +57,16 @@ def write_whole(target: Path, data: bytes, temporary_folder: Path) -> None:
     with PendingFile(temporary_folder) as file:
         file.write(data)
         file.publish(target)
+
+
+@contextmanager
+def new_folder(target: Path) -> Iterator[Path]:
+    """A folder to fill, which then takes the place of a new or empty `target`."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".wdsproc-") as temporary:
+        (staged := Path(temporary, "staged")).mkdir()
+        yield staged
+        staged.replace(target)
 
 
 def read_text(path: Path) -> str:

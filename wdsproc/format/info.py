@@ -126,6 +126,13 @@ def step_of_field(info: Info, field: str) -> dict[str, Any] | None:
     return next((step for step in steps if field.lower() in map(str.lower, step["fields"])), None)
 
 
+def step_named(info: Info, name: str, use: str) -> dict[str, Any]:
+    steps = {name: entry for name, entry in declared(info, "steps").items() if entry["use"] == use}
+    if name not in steps:
+        raise UsageError(f"the dataset has no {use} step '{name}'. It has: {', '.join(steps) or 'none'}")
+    return dict(steps[name])
+
+
 def rival_field(infos: Iterable[Info]) -> str | None:
     """A field that these datasets made with different models or options."""
     keys: dict[str, str] = {}

@@ -22,7 +22,7 @@ class StepRecord:
     key: str
     suffixes: list[str]  # Its fields, less its name: ".npy", "_mask.npy".
     n_dropped: int
-    counts: dict[str, int]
+    counts: dict[str, float]
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +68,7 @@ class Note:
     step_key: str | None = None
     reason: str = ""
     traceback: str = ""
-    counts: dict[str, int] = field(default_factory=dict)
+    counts: dict[str, float] = field(default_factory=dict)
 
     def __str__(self) -> str:
         return f"key {self.key}" + (f", step {self.step}" if self.step else "") + f": {self.reason}"

@@ -8,7 +8,7 @@ import torch
 
 from wdsproc.errors import UsageError
 from wdsproc.format.dataset import open_dataset
-from wdsproc.format.info import declared
+from wdsproc.format.info import step_named
 from wdsproc.format.locations import Address, Addresses
 from wdsproc.format.sources import digest_of_file
 from wdsproc.models.device import to_device, to_numpy
@@ -28,20 +28,15 @@ class MotionCodec:
         cls, shards: Addresses, step: str = "tae", checkpoint: Address | None = None, device: str = "cpu"
     ) -> "MotionCodec":
         """With the statistics and checkpoint that the step used. Give `checkpoint` if that file has moved."""
-        steps = declared(open_dataset(shards).info, "steps")
-        steps = {name: entry for name, entry in steps.items() if entry["use"] == "motion"}
-        if step not in steps:
-            raise UsageError(f"the dataset has no motion step '{step}'. It has: {', '.join(steps) or 'none'}")
-        options = steps[step]["options"]
+        entry = step_named(open_dataset(shards).info, step, "motion")
+        options = entry["options"]
         try:
             path = local_file(os.fspath(checkpoint or options["checkpoint"]))
         except UsageError as error:
             raise UsageError(f"{error}. Say where the checkpoint is now, with checkpoint=...") from None
-        if digest_of_file(path) != steps[step]["weights_xxh3_128"]:
+        if digest_of_file(path) != entry["weights_xxh3_128"]:
             raise UsageError(f"{path} is not the checkpoint that made the latents of step {step}")
-        return cls(
-            TaeDecoder(read_checkpoint(path, device), options["dilation_growth"]), steps[step]["constants"], device
-        )
+        return cls(TaeDecoder(read_checkpoint(path, device), options["dilation_growth"]), entry["constants"], device)
 
     def decode(self, latents: np.ndarray | torch.Tensor) -> np.ndarray:
         """From one clip's latents (L, Z) to float32 motion in its own units, four frames for each row.

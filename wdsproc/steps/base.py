@@ -1,7 +1,7 @@
 """What the engine needs from a step: its options, its identity, and an encoder."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -9,6 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
 
 from wdsproc.errors import SampleError
+from wdsproc.format.info import Info
 from wdsproc.format.selectors import Selector
 from wdsproc.steps.pins import Pins
 
@@ -28,10 +29,18 @@ class Result:
     """One sample's values by part, where "" is the main one, and anything worth counting about it."""
 
     parts: dict[str, Any]
-    counts: dict[str, int] = field(default_factory=dict)
+    counts: dict[str, float] = field(default_factory=dict)
 
 
 Outcome = Result | SampleError | None  # None filters the sample out.
+
+
+@dataclass(frozen=True)
+class Upstream:
+    """What is known of a step's input before any sample is read."""
+
+    infos: Sequence[Info] = ()  # Of each input folder.
+    made_by: frozenset[str] = frozenset()  # The keys of the steps that wrote what it reads.
 
 
 class StepCodeError(Exception):
@@ -83,6 +92,10 @@ class Step(BaseModel, ABC):
         """A copy with the defaults that depend on the machine or the day filled in."""
         return self.model_copy(update={"precision": self.precision or "float32"})
 
+    def bound(self, upstream: Upstream) -> Self:
+        """A settled step, completed from its input and checked against it."""
+        return self
+
     def identity(self, pins: Pins) -> dict[str, Any]:
         """All that decides a settled step's values. Defaults stay out, so a new option changes no old key."""
         options = self.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude=self.not_identifying)
@@ -94,6 +107,10 @@ class Step(BaseModel, ABC):
         if len(self.sources) == 1:
             options["from"] = self.sources[0]
         return {"use": self.use, "options": options, "precision": self.precision}
+
+    def summarise(self, counts: Mapping[str, float]) -> dict[str, Any]:
+        """What to report, from the sums of its results' counts."""
+        return dict(counts)
 
     @abstractmethod
     def default_batch_size(self, device: str) -> int: ...

@@ -1,4 +1,4 @@
-"""Options that name a file: a path, or `hf://owner/repo/file` on the Hugging Face hub."""
+"""Options that name a file or a folder, on this machine or on the Hugging Face hub."""
 
 import os
 import re
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import BeforeValidator, ValidationInfo
+from pydantic import BeforeValidator, Field, ValidationInfo
 
 from wdsproc.errors import SampleError, UsageError
 from wdsproc.format import codecs
@@ -27,7 +27,20 @@ def _absolute(address: Any, validation: ValidationInfo) -> Any:
     return text
 
 
-FileOption = Annotated[str, BeforeValidator(_absolute)]
+def _folder_or_name(value: Any, validation: ValidationInfo) -> Any:
+    if not isinstance(value, str | os.PathLike) or not value:
+        return value
+    name = os.fspath(value)
+    path = recipe_folder(validation) / os.path.expanduser(name)
+    if path.is_dir():
+        return os.path.abspath(path)
+    if path.exists() or name.startswith((".", "/", "~")):
+        raise ValueError(f"{path} is not a folder")
+    return name
+
+
+FileOption = Annotated[str, BeforeValidator(_absolute)]  # A path, or hf://owner/repo/file.
+FolderOrHubName = Annotated[str, Field(min_length=1), BeforeValidator(_folder_or_name)]  # A folder is made absolute.
 
 
 def pinned(address: str, pins: Pins) -> str:
@@ -51,6 +64,23 @@ def local_file(address: str) -> Path:
         return Path(hf_hub_download(repository, parts["name"], repo_type=kind, revision=parts["revision"]))
     except (errors.EntryNotFoundError, errors.HfHubHTTPError, errors.HFValidationError) as error:
         raise UsageError(f"cannot get {address}: {str(error).splitlines()[0]}") from None
+
+
+def file_in(place: str, revision: str | None, name: str) -> Path | None:
+    """A file of a folder or a hub model. None only if it is known to have none, so never for a lost connection."""
+    if os.path.isabs(place):
+        return Path(place, name) if Path(place, name).is_file() else None
+    from huggingface_hub import _CACHED_NO_EXIST, try_to_load_from_cache
+
+    def is_known_absent() -> bool:
+        return try_to_load_from_cache(place, name, revision=revision) is _CACHED_NO_EXIST
+
+    try:
+        return None if is_known_absent() else local_file(f"hf://{place}@{revision}/{name}")
+    except UsageError as error:
+        if is_known_absent() or type(error.__context__).__name__ == "RemoteEntryNotFoundError":
+            return None
+        raise
 
 
 def read_array(address: str) -> np.ndarray:

@@ -4,30 +4,18 @@ import os
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import model_validator
 
-from wdsproc.steps.base import Step, recipe_folder
+from wdsproc.steps.base import Step
+from wdsproc.steps.files import FolderOrHubName
 from wdsproc.steps.pins import Pins
 
 
 class PretrainedStep(Step):
     not_identifying: ClassVar[set[str]] = Step.not_identifying | {"model", "revision"}
 
-    model: str = Field(min_length=1)  # A folder is kept as an absolute path.
+    model: FolderOrHubName
     revision: str | None = None
-
-    @field_validator("model", mode="before")
-    @classmethod
-    def _find_folder(cls, model: Any, validation: ValidationInfo) -> Any:
-        if not isinstance(model, str | os.PathLike) or not model:
-            return model
-        name = os.fspath(model)
-        path = recipe_folder(validation) / os.path.expanduser(name)
-        if path.is_dir():
-            return os.path.abspath(path)
-        if path.exists() or name.startswith((".", "/", "~")):
-            raise ValueError(f"{path} is not a folder")
-        return name
 
     @model_validator(mode="after")
     def _check_revision(self) -> Self:

@@ -1,0 +1,48 @@
+"""Commands that compute something from a whole dataset."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option, Typer
+
+from wdsproc.cli.common import From, Seed, Shards, show
+from wdsproc.errors import UsageError
+
+fit = Typer(help="Fit what a step needs to a dataset.", no_args_is_help=True, rich_markup_mode=None)
+
+
+@fit.command()
+def actions(
+    shards: Shards,
+    output: Annotated[Path, Argument(metavar="OUT", help="A new or empty folder.")],
+    field: From,
+    normalize: Annotated[
+        str, Option(help="quantile, quantile_clipped, openpi, mean_std, min_max or none.")
+    ] = "quantile",
+    dims: Annotated[str | None, Option(help="The dimensions to keep, such as 0:6,8.")] = None,
+    relative_to: Annotated[str | None, Option(metavar="SELECTOR", help="A state to subtract.")] = None,
+    relative_dims: Annotated[str | None, Option(help="Subtract it from these dimensions only.")] = None,
+    stats_only: Annotated[bool, Option("--stats-only", help="Write the statistics, and no tokenizer.")] = False,
+    scale: Annotated[float, Option(min=1e-6, help="A larger one is more exact, and gives more tokens.")] = 10,
+    vocab_size: Annotated[int, Option(min=256, max=100_000)] = 1024,
+    max_chunks: Annotated[int, Option(min=1, help="The size of the sample for quantiles and merges.")] = 20_000,
+    seed: Seed = 0,
+) -> None:
+    """Statistics and a FAST tokenizer for the step `actions`."""
+    from pydantic import ValidationError
+
+    from wdsproc.analysis.fit_actions import FitLimits, fit_actions
+    from wdsproc.steps.action_options import ActionOptions
+
+    given = {"normalize": normalize, "dims": dims, "relative_to": relative_to, "relative_dims": relative_dims}
+    try:
+        options = ActionOptions.model_validate(given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        flag = "".join(f"--{name}: ".replace("_", "-") for name in first["loc"][:1])
+        raise UsageError(flag + first["msg"].removeprefix("Value error, ")) from None
+    show(
+        fit_actions(
+            shards, output.resolve(), field, options, FitLimits(scale, vocab_size, max_chunks, seed), stats_only
+        )
+    )
