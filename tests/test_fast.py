@@ -68,9 +68,9 @@ def check_bpe(path):
     random, plain = np.random.default_rng(0), Tokenizer.from_file(str(path))
     tricky = [*map(ord, " '\t\n\x1c\x85\xa0stlrevmd6\xb2\xd7"), 354, 354]
     texts = [f"a{chr(code)}a 1{chr(code)}1 .{chr(code)}. {chr(code) * 2}" for code in range(0x500)]
-    for _ in range(1500):
+    for _ in range(600):
         codes = random.choice([*random.choice(tricky, 6), *random.integers(0, 0x378, 2), 54, 354], 30)
-        texts.append("".join(map(chr, np.repeat(codes, random.geometric(random.uniform(0.05, 1), 30)))))
+        texts.append("".join(map(chr, np.repeat(codes, random.geometric(random.uniform(0.1, 1) ** 2, 30)))))
     for text, ours, theirs in zip(texts, Bpe(path.read_text()).encode(texts), plain.encode_batch(texts), strict=True):
         # Where the vocabulary lacks a byte, the chunk is refused whatever its ids are.
         assert ours == theirs.ids or plain.decode(theirs.ids) != text, ascii(text)

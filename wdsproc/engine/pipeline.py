@@ -5,6 +5,7 @@
 Encoders run on the calling thread. The other stages run beside it, over bounded queues.
 """
 
+import gc
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -21,11 +22,13 @@ from wdsproc.errors import WdsprocError
 
 _CHUNK_SAMPLES = 32
 _MOST_DECODERS = 16
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 20_000  # At Python's default, a tenth of a light job goes on looking for cycles.
 _SECONDS_BETWEEN_REPORTS = 0.2
 
 
 def process_shards(tasks: Iterable[Task], n_steps: int, device: str, threads: int, report: Report) -> None:
     """Each task ends in a `Finished` or a `Failed`. After a `Fatal`, the launcher must end the process."""
+    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
     pipeline = _Pipeline(report)
     helpers = [
         threading.Thread(target=pipeline.guard, args=(work,), daemon=True)

@@ -1,7 +1,7 @@
 """What `.wdsproc/` remembers: a record for each finished shard, and notes on single samples."""
 
 import json
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from wdsproc.format.info import FieldSpec
@@ -88,12 +88,15 @@ class RunState:
     failures: dict[str, str] = field(default_factory=dict)  # By stem.
 
 
-def json_line(value: Any) -> bytes:
-    return json.dumps(value, default=_as_dict, separators=(",", ":")).encode() + b"\n"
-
-
 def _as_dict(value: Any) -> dict[str, Any]:
-    return {member.name: getattr(value, member.name) for member in fields(value)}
+    return {name: getattr(value, name) for name in value.__dataclass_fields__}
+
+
+_JSON = json.JSONEncoder(default=_as_dict, separators=(",", ":"), check_circular=False)
+
+
+def json_line(value: Any) -> bytes:
+    return _JSON.encode(value).encode() + b"\n"
 
 
 def _field_spec(dtype: str | None, shape: list[int | None] | None, count: int) -> FieldSpec:

@@ -1,7 +1,7 @@
 """Byte-level BPE as FAST sets it up, made quick for texts that are mostly one repeated character."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import regex
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
@@ -41,7 +41,7 @@ class Bpe:
         }
         char = {token: chr(byte_of.get(token, 0x10000 + id)) for token, id in ids.items()}
         merges = [(char[left], char[right], char[left + right]) for left, right in setup["model"]["merges"]]
-        self._first_merges = list(_leading(merges[:_MERGES_BY_REPLACING]))
+        self._replacements = _replacements(merges[:_MERGES_BY_REPLACING])
         self._gap = max(ids.values(), default=0) + 1
         vocabulary = {char[token]: id for token, id in ids.items()} | {_BETWEEN_PIECES: self._gap}
         vocabulary |= {left + right: vocabulary[merged] for left, right, merged in merges}
@@ -69,8 +69,8 @@ class Bpe:
             return []
         pieces = "\udcfe".join("\udcff".join(_PIECE.findall(text)) for text in texts)
         symbols = pieces.encode(errors="surrogateescape").decode("latin-1")
-        for pair, merged in self._first_merges:
-            symbols = symbols.replace(pair, merged)
+        for run, merged in self._replacements:
+            symbols = symbols.replace(run, merged)
         encodings = self._rest.encode_batch_fast(symbols.split(_BETWEEN_TEXTS))
         return [
             self._whole.encode(text).ids if _UNSETTLED.search(text) else [id for id in found.ids if id != self._gap]
@@ -78,14 +78,21 @@ class Bpe:
         ]
 
 
-def _leading(merges: list[tuple[str, str, str]]) -> Iterator[tuple[str, str]]:
+def _replacements(merges: list[tuple[str, str, str]]) -> list[tuple[str, str]]:
     """As long as one pass each will do: until a merge makes a token that an earlier one could take."""
-    taken: set[str] = set()
+    chains: list[list[tuple[str, str]]] = []
+    seen: set[str] = set()
     for left, right, merged in merges:
-        taken |= {left, right}
-        if merged in taken:
-            return
-        yield left + right, merged
+        seen |= {left, right}
+        if merged in seen:
+            break
+        seen.add(merged)
+        # Doubling a token again and again cuts its runs into powers of two. Longest first does that at once.
+        if chains and left == right == chains[-1][0][1]:
+            chains[-1].insert(0, (chains[-1][0][0] * 2, merged))
+        else:
+            chains.append([(left + right, merged)])
+    return [replacement for chain in chains for replacement in chain]
 
 
 def _require_plain(setup: dict[str, dict[str, object]]) -> None:
