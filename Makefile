@@ -23,6 +23,9 @@ else
 	$(BIN)/wdsproc run shards/demo.yaml $(ARGS)
 	$(BIN)/wdsproc run shards/demo-motion.yaml $(ARGS)
 	$(BIN)/wdsproc run shards/demo-robot.yaml $(ARGS)
+	$(BIN)/wdsproc run shards/demo-videos.yaml $(ARGS)
+	$(BIN)/wdsproc goal shards/demos-embedded shards/demos-goal --from dino.npy
+	$(BIN)/wdsproc run shards/demo-rewards.yaml $(ARGS)
 endif
 
 # make example [SHARDS=shards/val] [ARGS="--gif first.gif"]

@@ -65,7 +65,7 @@ def test_every_family_on_pictures_of_mixed_sizes(kind, tmp_path):
 
 
 @torch.no_grad()
-def test_size_patches_stride_and_pool(tmp_path):
+def test_size_patches_and_pool(tmp_path):
     model, processor, _ = saved("registers", tmp_path)
     clip = np.stack([np.asarray(picture(seed, 40, 56)) for seed in range(5)])
     by_their_code = {
@@ -73,8 +73,8 @@ def test_size_patches_stride_and_pool(tmp_path):
         (16, 24): processor(images=list(clip), size={"height": 16, "width": 24}, do_center_crop=False),
     }
     for size, pixels in by_their_code.items():
-        expected = model(torch.tensor(np.stack(pixels["pixel_values"]))).last_hidden_state[::2, 5:]
-        options = {"use": "frames", "model": tmp_path, "size": size, "stride": 2, "features": "patches"}
+        expected = model(torch.tensor(np.stack(pixels["pixel_values"]))).last_hidden_state[:, 5:]
+        options = {"use": "frames", "model": tmp_path, "size": size, "features": "patches"}
         (found,) = values(load_step(options), [clip])
         assert found.shape == expected.shape and cosine(found, expected).min() > 0.9999
         np.testing.assert_allclose(values(load_step(options | {"pool": "mean"}), [clip])[0], found.mean(0), atol=1e-6)

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from wdsproc.engine.summary import RunFailed, RunSummary
     from wdsproc.loader.action_codec import ActionCodec
     from wdsproc.loader.dataset import ShardDataset
+    from wdsproc.loader.goal import Goal
     from wdsproc.loader.loader import make_loader
     from wdsproc.loader.motion import MotionDataset
     from wdsproc.loader.motion_codec import MotionCodec
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "ActionCodec",
+    "Goal",
     "MotionCodec",
     "MotionDataset",
     "RunFailed",
@@ -40,6 +42,7 @@ _HOMES = {
     "MotionDataset": "loader.motion",
     "MotionCodec": "loader.motion_codec",
     "ActionCodec": "loader.action_codec",
+    "Goal": "loader.goal",
 }
 
 

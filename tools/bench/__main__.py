@@ -4,9 +4,9 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from bench import actions, loader, motion, run, scale
+from bench import actions, loader, motion, run, scale, video
 
-SUITES = {"run": run, "scale": scale, "loader": loader, "motion": motion, "actions": actions}
+SUITES = {"run": run, "scale": scale, "loader": loader, "motion": motion, "actions": actions, "video": video}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -3,10 +3,11 @@
 import sys
 from pathlib import Path
 
-from demo import motion, robot, sequences
+from demo import motion, robot, sequences, videos
 from wdsproc.cli.common import exit_on_error
 
 with exit_on_error():
     sequences.write_demo(Path(sys.argv[1]))
     motion.write_demo(Path(sys.argv[1]))
     robot.write_demo(Path(sys.argv[1]))
+    videos.write_demo(Path(sys.argv[1]))

@@ -1,7 +1,7 @@
 """Commands that compute something from a whole dataset."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option, Typer
 
@@ -46,3 +46,23 @@ def actions(
             shards, output.resolve(), field, options, FitLimits(scale, vocab_size, max_chunks, seed), stats_only
         )
     )
+
+
+def goal(
+    shards: Shards,
+    output: Annotated[Path, Argument(metavar="OUT", help="A folder for the goal, or the XIRL experiment's.")],
+    field: From,
+    classes: Annotated[list[str] | None, Option("--class", help="Only this class; repeat it. '' means all.")] = None,
+    max_per_class: Annotated[int | None, Option(help="Only the first so many videos of each class; 0 for all.")] = None,
+    class_from: Annotated[str, Option(metavar="SELECTOR", help="Where a video's class is.")] = "meta.json:class",
+    length: Annotated[int | None, Option(min=2, help="Rows in the mean trajectory. Default: the median.")] = None,
+    tau_stride: Annotated[int | None, Option(min=1, help="Kendall's tau takes every so many rows.")] = None,
+    distance: Annotated[Literal["sqeuclidean", "cosine"] | None, Option(help="For Kendall's tau.")] = None,
+    seed: Seed = 0,
+) -> None:
+    """The goal embedding, mean trajectory and Kendall's tau of a (T, D) field."""
+    from wdsproc.analysis.goal import GoalOptions, make_goal
+    from wdsproc.format.selectors import Selector
+
+    options = GoalOptions(classes or None, max_per_class, length, tau_stride, distance, class_from, seed)
+    show(make_goal(shards, output.absolute(), Selector(field), options))

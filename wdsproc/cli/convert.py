@@ -53,6 +53,21 @@ def motion(
 
 
 @pack.command()
+def videos(
+    sources: Annotated[list[Path], Argument(help="Folders laid out as [<split>/][<class>/]<video>.")],
+    output: Annotated[str, Argument(metavar="OUT", help="A new folder; with splits, it gets one for each.")],
+    max_samples: MaxSamples = 1000,
+    max_size: MaxSize = "1GB",
+) -> None:
+    """Pack videos: each a folder of numbered frames, or a file."""
+    from wdsproc.convert.pack_videos import pack_videos
+    from wdsproc.format.locations import local_path
+
+    for packed in pack_videos(sources, local_path(output), _limits(max_samples, max_size)):
+        show(packed)
+
+
+@pack.command()
 def lerobot(
     sources: Annotated[list[Path], Argument(help="LeRobot datasets: v2.0, v2.1 or v3.0.")],
     output: Output,

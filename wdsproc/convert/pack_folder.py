@@ -39,7 +39,7 @@ def pack_folder(sources: Sequence[Path], output: Path, limits: ShardLimits) -> P
         if not source.is_dir():
             raise UsageError(f"{source} is not a folder")
         inherited |= read_info(source)
-        for name in _file_names(source, output):
+        for name in file_names(source, output):
             path = os.path.join(source, name)
             if reason := skip_reason(name) or (not os.path.isfile(path) and "broken links and special files"):
                 skipped[reason] += 1
@@ -65,7 +65,7 @@ def sample_of_files(key: str, members: Sequence[tuple[str, str]]) -> Sample:
     return Sample.of_sources(key, fields, map(PathSource, paths), list(map(os.path.getsize, paths)))
 
 
-def _file_names(source: Path, output: Path) -> Iterator[str]:
+def file_names(source: Path, output: Path) -> Iterator[str]:
     def refuse(error: OSError) -> None:
         raise error
 

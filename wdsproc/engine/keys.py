@@ -1,12 +1,11 @@
 """A step's key covers all that decides its values. Results with the same key are never computed again."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from wdsproc.errors import UsageError
-from wdsproc.format.info import Info, declared
+from wdsproc.format.info import steps_selected
 from wdsproc.format.selectors import Selector
 from wdsproc.steps.base import Step, Upstream
 from wdsproc.steps.pins import Pins, digest_of_json
@@ -44,13 +43,14 @@ class KeyedStep:
             raise UsageError(f"{changes} after the run began. Run again")
 
 
-def key_steps(steps: dict[str, Step], pins: Pins, infos: Sequence[Info]) -> list[KeyedStep]:
+def key_steps(steps: dict[str, Step], pins: Pins, upstream: Upstream) -> list[KeyedStep]:
     keyed: list[KeyedStep] = []
     for name, entry in steps.items():
         reads = [earlier for earlier in keyed if any(map(earlier.may_write_for, entry.selectors))]
-        made_by = {earlier.key for earlier in reads} or _makers_in_input(entry.selectors[0], infos)
+        made_by = [{"key": earlier.key, **earlier.provenance} for earlier in reads]
+        made_by = made_by or [step for info in upstream.infos for step in steps_selected(info, entry.selectors[0])]
         try:
-            step = entry.settled(pins).bound(Upstream(infos, frozenset(made_by)))
+            step = entry.settled(pins).bound(replace(upstream, made_by=made_by))
             identity = step.identity(pins)
         except UsageError as error:
             raise UsageError(f"step {name}: {error}") from None
@@ -59,11 +59,6 @@ def key_steps(steps: dict[str, Step], pins: Pins, infos: Sequence[Info]) -> list
         names = tuple(earlier.name for earlier in reads)
         keyed.append(KeyedStep(name, step, names, identity, step.provenance(pins), pins.used))
     return keyed
-
-
-def _makers_in_input(selector: Selector, infos: Sequence[Info]) -> set[str]:
-    steps = (step for info in infos for step in declared(info, "steps").values())
-    return {step["key"] for step in steps if selector.positions(tuple(step["fields"]))}
 
 
 def describe_change(old: dict[str, Any], new: dict[str, Any]) -> str:

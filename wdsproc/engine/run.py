@@ -20,6 +20,7 @@ from wdsproc.engine.trial import Trial, try_recipe
 from wdsproc.errors import UsageError, WdsprocError
 from wdsproc.format.locations import Address, Addresses, local_path
 from wdsproc.format.store import Store
+from wdsproc.steps.base import Upstream
 from wdsproc.steps.pins import Pins
 from wdsproc.terminal import Progress
 
@@ -61,7 +62,8 @@ def run(  # type: ignore[misc]
     stores = [Store(split.output) for split in checked.splits]
     recorded = {} if force else {name: pin for store in stores[::-1] for name, pin in read_state(store).pins.items()}
     pins = Pins(recorded, devices.has_bfloat16)
-    steps = key_steps(checked.steps, pins, [info for input in inputs for info in input.infos.values()])
+    infos = [info for dataset in inputs for info in dataset.infos.values()]
+    steps = key_steps(checked.steps, pins, Upstream(infos, [str(store.path) for store in stores]))
     if try_samples is not None:
         check_fields(inputs[0].shards, steps, checked.keep, scratch_folder)
         return try_recipe(checked, inputs, steps, try_samples, devices, scratch_folder)

@@ -8,6 +8,7 @@ from typing import Any
 
 from wdsproc.errors import UsageError, WdsprocError
 from wdsproc.format.files import read_json_object
+from wdsproc.format.selectors import Selector
 
 INFO_NAME = "dataset_info.json"
 FORMAT_VERSION = 1
@@ -124,6 +125,11 @@ def step_of_field(info: Info, field: str) -> dict[str, Any] | None:
     """The entry in `steps` of the step that wrote a field."""
     steps = declared(info, "steps").values()
     return next((step for step in steps if field.lower() in map(str.lower, step["fields"])), None)
+
+
+def steps_selected(info: Info, selector: Selector) -> list[dict[str, Any]]:
+    """The entries of the steps whose fields a selector reads."""
+    return [step for step in declared(info, "steps").values() if selector.positions(tuple(step["fields"]))]
 
 
 def step_named(info: Info, name: str, use: str) -> dict[str, Any]:

@@ -18,9 +18,12 @@ class _Pickler(pickle.Pickler):
         return np.ndarray, (value.shape, value.dtype.str, bytearray(value.tobytes()))
 
 
+def encode_pickle(value: Any) -> bytes:
+    stream = io.BytesIO()
+    _Pickler(stream, protocol=4).dump(value)
+    return stream.getvalue()
+
+
 def encode_object_npy(content: dict[str, Any]) -> bytes:
     """What `np.save` makes of a dict, for `np.load(path, allow_pickle=True).item()`."""
-    stream = io.BytesIO()
-    stream.write(npy_header(np.dtype(object), ()))
-    _Pickler(stream, protocol=4).dump(np.array(content, object))
-    return stream.getvalue()
+    return npy_header(np.dtype(object), ()) + encode_pickle(np.array(content, object))

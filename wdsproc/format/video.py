@@ -1,6 +1,9 @@
 """Video files, decoded a frame at a time with PyAV."""
 
-from collections.abc import Generator
+import io
+import re
+from collections.abc import Generator, Iterator
+from itertools import islice
 from typing import IO, TYPE_CHECKING
 
 import numpy as np
@@ -15,7 +18,8 @@ EXTENSIONS = frozenset(["mp4", "m4v", "mov", "webm", "mkv", "avi", "gif"])
 
 # Left to itself FFmpeg takes a playlist for a video, and opens whatever that names.
 _CONTAINERS = {"format_whitelist": "mov,matroska,avi,gif", "protocol_whitelist": "none"}
-_LONGEST_LAST_FRAME = 1.0
+_DURATION_SLACK = 0.5
+_PIECE_BYTES = 64 << 20
 
 
 def video_frames(file: IO[bytes], start: float = 0.0) -> Generator["VideoFrame"]:
@@ -41,9 +45,9 @@ def video_frames(file: IO[bytes], start: float = 0.0) -> Generator["VideoFrame"]
                     raise SampleError("the video is cut or damaged")
                 n_packets += packet.size > 0
                 for frame in packet.decode():
-                    end = frame.time or 0.0
+                    end = (frame.time or 0.0) + float((frame.duration or 0) * (frame.time_base or 0))
                     yield frame
-            if not start and _is_cut(stream, n_packets, end):
+            if not start and _is_cut(file, stream, n_packets, end):
                 raise SampleError(f"the video is cut: it ends after {n_packets:,} frames, before its stated end")
     except av.error.MemoryError:
         raise
@@ -51,16 +55,37 @@ def video_frames(file: IO[bytes], start: float = 0.0) -> Generator["VideoFrame"]
         raise SampleError(f"not a video, or a damaged one ({error.strerror})") from None
 
 
+def video_pieces(file: IO[bytes], stride: int, most_frames: int) -> Iterator[np.ndarray]:
+    """Frames 0, s, 2s, ... as uint8 (N, H, W, 3), a few at a time."""
+    piece: list[np.ndarray] = []
+    shape = None
+    for pixels in map(to_rgb, islice(video_frames(file), 0, None, stride)):
+        if pixels.shape != (shape := shape or pixels.shape):
+            raise SampleError("the video's frames differ in size")
+        piece.append(pixels)
+        if len(piece) == most_frames or (len(piece) + 1) * pixels.nbytes > _PIECE_BYTES:
+            yield np.stack(piece)
+            piece = []
+    if shape is None:
+        raise SampleError("the video has no frames")
+    if piece:
+        yield np.stack(piece)
+
+
 def to_rgb(frame: "VideoFrame") -> np.ndarray:
     """uint8 (H, W, 3). As with images, a recorded rotation is not applied."""
     return frame.to_ndarray(format="rgb24")
 
 
-def _is_cut(stream: "VideoStream", n_packets: int, last_time: float) -> bool:
-    """MP4 states how many frames it has, and Matroska how long it lasts."""
-    if stream.container.format.name.startswith("mov"):
-        return n_packets < len(stream.index_entries)
-    if not stream.container.format.name.startswith("matroska") or "DURATION" not in stream.metadata:
-        return False
-    hours, minutes, seconds = map(float, stream.metadata["DURATION"].split(":"))
-    return last_time + _LONGEST_LAST_FRAME < 3600 * hours + 60 * minutes + seconds
+def _is_cut(file: IO[bytes], stream: "VideoStream", n_packets: int, end: float) -> bool:
+    """FFmpeg ends a cut file as if it were whole. But MP4 lists its frames, Matroska has a duration, GIF a trailer."""
+    container = stream.container
+    if container.format.name == "gif":
+        file.seek(max(0, file.seek(0, io.SEEK_END) - 1024))
+        return not file.read().rstrip(b"\0\r\n ").endswith(b"\0;")
+    if not container.format.name.startswith("matroska"):
+        return container.format.name != "avi" and n_packets < len(stream.index_entries)
+    if tag := re.fullmatch(r"(\d+):(\d+):(\d+\.?\d*)", stream.metadata.get("DURATION", "")):
+        return end + _DURATION_SLACK < 3600 * int(tag[1]) + 60 * int(tag[2]) + float(tag[3])
+    # The whole file's duration may be that of its sound.
+    return len(container.streams) == 1 and end + _DURATION_SLACK < (getattr(container, "duration", 0) or 0) / 1e6

@@ -1,7 +1,7 @@
 """What the engine needs from a step: its options, its identity, and an encoder."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -40,7 +40,8 @@ class Upstream:
     """What is known of a step's input before any sample is read."""
 
     infos: Sequence[Info] = ()  # Of each input folder.
-    made_by: frozenset[str] = frozenset()  # The keys of the steps that wrote what it reads.
+    outputs: Collection[str] = ()  # The run's output folders.
+    made_by: Sequence[dict[str, Any]] = ()  # The steps that wrote what it reads, as `dataset_info.json` has them.
 
 
 class StepCodeError(Exception):

@@ -1,98 +1,121 @@
-"""Step `frames`: an image or a sequence of frames to embeddings."""
+"""Step `frames`: an image, a sequence of frames or a video to embeddings."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from itertools import groupby
-from typing import Any, Literal
+import os
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-import numpy as np
+from pydantic import BeforeValidator, PrivateAttr, StrictBool, ValidationInfo
 
-from wdsproc.errors import SampleError
-from wdsproc.format import limits
-from wdsproc.format.pixels import concatenate
-from wdsproc.steps.base import Count, Encoder, Outcome, Result, describe_value
+from wdsproc.errors import UsageError
+from wdsproc.format.sample import Sample
+from wdsproc.format.selectors import Selector
+from wdsproc.models.xirl_config import XirlModelConfig, find_checkpoint, is_experiment, read_config
+from wdsproc.steps.base import Count, Encoder, recipe_folder
+from wdsproc.steps.pins import Pins
 from wdsproc.steps.pretrained import PretrainedStep
 
 
+def _name_or_absolute(value: Any, validation: ValidationInfo) -> Any:
+    if not isinstance(value, int | str | os.PathLike):
+        return value
+    return (
+        os.path.abspath(recipe_folder(validation) / Path(str(value)).expanduser()) if "/" in str(value) else str(value)
+    )
+
+
 class FramesStep(PretrainedStep):
+    not_identifying: ClassVar[set[str]] = PretrainedStep.not_identifying | {"checkpoint"}
+
     size: Count | tuple[Count, Count] | None = None
-    stride: Count = 1
+    stride: Count | None = None
     features: Literal["global", "patches"] = "global"
     pool: Literal["none", "mean"] = "none"
+    checkpoint: Annotated[str, BeforeValidator(_name_or_absolute)] | None = None
+    untrained: StrictBool = False
+    _xirl: XirlModelConfig | None = PrivateAttr(None)
+
+    @property
+    def selectors(self) -> list[Selector]:
+        return [_Strided(self.sources[0], self.stride or 1)]
+
+    def settled(self, pins: Pins) -> Self:
+        if self.is_folder and is_experiment(Path(self.model)):
+            return super().settled(pins)._with_experiment(Path(self.model))
+        if self.checkpoint or self.untrained:
+            raise UsageError(
+                f"`checkpoint` and `untrained` are for XIRL experiments, and {self.model} has no config.yaml"
+            )
+        return super().settled(pins).model_copy(update={"stride": self.stride or 1})
+
+    def identity(self, pins: Pins) -> dict[str, Any]:
+        return super().identity(pins) | ({"config.yaml": self._xirl.model_dump()} if self._xirl else {})
+
+    def provenance(self, pins: Pins) -> dict[str, Any]:
+        return super().provenance(pins) | ({"xirl": self._xirl.model_dump()} if self._xirl else {})
 
     def default_batch_size(self, device: str) -> int:
-        return 8 if device == "cpu" else 256
+        return (32 if self._xirl else 8) if device == "cpu" else 256
 
     def samples_per_call(self, batch_size: int) -> int:
         return max(batch_size, 32)
 
     def load(self, device: str) -> Encoder:
-        return _FramesEncoder(self, device)
+        from wdsproc.steps.frames_encoder import FramesEncoder
 
+        settings = self.features == "patches", self.pool == "mean", self.stride or 1, device
+        if self._xirl:
+            from wdsproc.models.xirl import Stretch, XirlModel
 
-class _FramesEncoder(Encoder):
-    """`batch_size` counts frames, whichever samples they belong to."""
-
-    def __init__(self, step: FramesStep, device: str) -> None:
+            assert isinstance(self.size, tuple)
+            checkpoint = Path(self.checkpoint) if self.checkpoint else None
+            return FramesEncoder(
+                XirlModel(self._xirl, checkpoint, device, str(self.precision)), Stretch(self.size), *settings
+            )
         from wdsproc.models.vision import VisionModel
 
-        super().__init__()
-        self._step, self._device = step, device
-        self._model = VisionModel(step.model, step.revision, device, str(step.precision))
-        declared = self._model.preprocessing
-        self._preprocessing = declared if step.size is None else declared.with_size(step.size)
+        model = VisionModel(self.model, self.revision, device, str(self.precision))
+        declared = model.preprocessing
+        return FramesEncoder(model, declared if self.size is None else declared.with_size(self.size), *settings)
 
-    def __call__(self, columns: Sequence[list[Any]], batch_size: int) -> list[Outcome]:
-        outcomes: list[Outcome] = [None] * len(columns[0])
-        by_output_size: defaultdict[tuple[int, int], dict[int, np.ndarray]] = defaultdict(dict)
-        for place, value in enumerate(columns[0]):
-            try:
-                clip = self._clip(value)
-                by_output_size[self._preprocessing.output_size(*clip.shape[1:3])][place] = clip
-            except SampleError as error:
-                outcomes[place] = error
-        for clips in by_output_size.values():
-            for place, rows in zip(clips, self._embed(list(clips.values()), batch_size), strict=True):
-                if self._step.pool == "mean" or columns[0][place].ndim == 3:
-                    rows = rows.mean(axis=0, dtype=np.float64)
-                outcomes[place] = Result({"": rows})
-        return outcomes
-
-    def _clip(self, value: Any) -> np.ndarray:
-        is_pixels = isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim in (3, 4)
-        if not (is_pixels and value.shape[-1] == 3 and value.size):
-            raise SampleError(
-                f"{self._step.sources[0]} is {describe_value(value)}, not images or a uint8 array (T, H, W, 3)"
+    def _with_experiment(self, folder: Path) -> Self:
+        config = read_config(folder)
+        if config.transforms != ["global_resize"]:
+            raise UsageError(
+                f"{folder} has the eval_transforms {config.transforms}, and wdsproc has only global_resize"
             )
-        height, width = self._preprocessing.resized_size(*value.shape[-3:-1])
-        limits.IMAGE_PIXELS.check(height * width, f"the image, once resized to {width} x {height},")
-        clip: np.ndarray = value[None] if value.ndim == 3 else value[:: self._step.stride]
-        return clip
+        if self.features == "patches":
+            raise UsageError("an XIRL model has no patches")
+        if self.untrained and self.checkpoint:
+            raise UsageError("`untrained` does not go with `checkpoint`")
+        size = self.size or config.size
+        step = self.model_copy(
+            update={
+                "size": size if isinstance(size, tuple) else (size, size),
+                "stride": self.stride or config.stride,
+                "checkpoint": None if self.untrained else str(find_checkpoint(folder, self.checkpoint)),
+            }
+        )
+        step._xirl = config.model
+        return step
 
-    def _embed(self, clips: list[np.ndarray], batch_size: int) -> list[np.ndarray]:
-        import torch
-
-        from wdsproc.models.device import to_device, to_numpy
-
-        features = []
-        for pieces in _batches(clips, batch_size):
-            alike = (concatenate(list(run)) for _, run in groupby(pieces, lambda piece: piece.shape[1:]))
-            pixels = [self._preprocessing(to_device(frames, self._device)) for frames in alike]
-            batch = pixels[0] if len(pixels) == 1 else torch.cat(pixels)
-            features.append(self._model(batch, patches=self._step.features == "patches"))
-        # One copy to the host for the whole call, so the device never waits between batches.
-        return np.split(to_numpy(torch.cat(features)), np.cumsum([len(clip) for clip in clips])[:-1])
+    def _weights(self, pins: Pins) -> str | None:
+        if self._xirl is None:
+            return super()._weights(pins)
+        # Not the whole folder, which also gets logs, later checkpoints and the goal.
+        return pins.digest(Path(self.checkpoint)) if self.checkpoint else None
 
 
-def _batches(clips: list[np.ndarray], batch_size: int) -> Iterator[list[np.ndarray]]:
-    """The frames in order, as pieces of clips that add up to `batch_size`."""
-    pieces, room = [], batch_size
-    for rest in clips:
-        while len(rest):
-            pieces.append(rest[:room])
-            rest, room = rest[room:], room - len(pieces[-1])
-            if not room:
-                yield pieces
-                pieces, room = [], batch_size
-    if pieces:
-        yield pieces
+class _Strided(Selector):
+    """Frames that the stride passes over are never read."""
+
+    def __init__(self, text: str, stride: int) -> None:
+        super().__init__(text)
+        self._stride = stride
+
+    def fetch(self, sample: Sample) -> Any:
+        if self._stride == 1:
+            return super().fetch(sample)
+        if len(positions := self.positions(sample.fields)) > 1:
+            return super().fetch(sample.pick(sorted(positions[:: self._stride])))
+        value = super().fetch(sample)
+        return value[:: self._stride] if getattr(value, "ndim", 0) == 4 else value

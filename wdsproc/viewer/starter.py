@@ -10,6 +10,7 @@ import yaml
 
 from wdsproc import terminal
 from wdsproc.errors import UsageError
+from wdsproc.format import codecs, video
 from wdsproc.format.dataset import open_dataset
 from wdsproc.format.locations import PIPE, local_path, shard_names, split_names
 from wdsproc.format.pixels import PendingPixels
@@ -62,7 +63,7 @@ def starter_recipe(address: str) -> str:
 
 def _candidates(field: str, value: Any) -> Iterator[tuple[str, str]]:
     """Pairs of a built-in step and a selector that suits it."""
-    if isinstance(value, PendingPixels):
+    if isinstance(value, PendingPixels) or codecs.extension(field) in video.EXTENSIONS:
         yield "frames", field
     elif _is_text(value):
         yield "text", field

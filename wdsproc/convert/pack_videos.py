@@ -1,0 +1,121 @@
+"""`wdsproc pack videos`: folders of frames, or video files, to shards. Each split gets its own output folder."""
+
+import json
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, count
+from pathlib import Path
+
+from wdsproc.convert.pack_folder import file_names, sample_of_files
+from wdsproc.convert.writer import PackReport, ShardLimits, new_dataset, require_writable
+from wdsproc.errors import UsageError, name_some
+from wdsproc.format import images, video
+from wdsproc.format.grouping import skip_reason
+from wdsproc.format.sample import Sample, numeric_order, repeated_field
+from wdsproc.terminal import Progress
+
+_SPLIT_NAMES = {"train", "valid", "val", "validation", "test", "eval", "dev"}
+
+
+@dataclass
+class _Video:
+    source: Path
+    parts: tuple[str, ...]  # Of its path in the source: perhaps a split, perhaps a class, and its name.
+    members: list[tuple[str, str]]  # Field and path.
+
+
+def pack_videos(sources: Sequence[Path], output: Path, limits: ShardLimits) -> Iterator[PackReport]:
+    strays: list[str] = []
+    splits = defaultdict[str, list[tuple[str, _Video]]](list)
+    for source in sources:
+        found = list(_videos(source, output, strays))
+        for (split, name), one in zip(_splits_and_classes(source, found), found, strict=True):
+            splits[split].append((name, one))
+    if "" in splits and len(splits) > 1:
+        raise UsageError("some sources have folders for splits and some have none. Pack them apart")
+    for split in splits:
+        require_writable(output / split)
+    for split, videos in sorted(splits.items()):
+        videos.sort(key=lambda pair: (pair[0], numeric_order(pair[1].parts[-1])))
+        report, keys = PackReport(output / split), set[str]()
+        if strays:
+            report.problems["files that belong to no video"], strays = strays, []
+        with new_dataset(report.folder, limits) as writer, Progress(f"pack {split}".strip()) as progress:
+            for name, one in videos:
+                keys.add(key := _key(name, one.parts[-1], keys))
+                meta = json.dumps({"class": name, "video": one.parts[-1]}).encode()
+                writer.add(sample_of_files(key, one.members) + Sample.from_bytes(key, {"meta.json": meta}))
+                progress.update(len(keys) / len(videos), len(keys))
+            report.finish(writer, {"classes": sorted({name for name, _ in videos})})
+        yield report
+
+
+def _videos(source: Path, output: Path, strays: list[str]) -> Iterator[_Video]:
+    if not source.is_dir():
+        raise UsageError(f"{source} is not a folder")
+    folders = defaultdict[Path, list[Path]](list)
+    for name in sorted(file_names(source, output), key=numeric_order):
+        if not skip_reason(name):
+            folders[Path(name).parent].append(source / name)
+    parents = {parent for folder in folders for parent in folder.parents}
+    for folder, files in folders.items():
+        stems = {file.stem for file in files if _kind(file) in video.EXTENSIONS}
+        frames = [file for file in files if _kind(file) in images.EXTENSIONS and file.stem not in stems]
+        if folder not in parents and any(re.search(r"\d", frame.stem) for frame in frames):
+            _require_one_series(frames)
+            members = [(f"frame_{number:04d}.{_kind(file)}", str(file)) for number, file in enumerate(frames)]
+            members += ((file.name, str(file)) for file in sorted(set(files) - set(frames)))
+            yield _checked(_Video(source, folder.parts or (_name(source),), members))
+            continue
+        by_stem = defaultdict[str, list[Path]](list)
+        for file in files:
+            by_stem[file.stem].append(file)
+        for stem, together in by_stem.items():
+            if stem in stems:
+                yield _checked(_Video(source, (*folder.parts, stem), [(_kind(file), str(file)) for file in together]))
+            else:
+                strays += map(str, together)
+
+
+def _require_one_series(frames: Sequence[Path]) -> None:
+    """A thumbnail, a mask or a copy would otherwise pass for a frame."""
+    patterns = {re.sub(r"\d+", "0", frame.name.lower()): frame for frame in frames}
+    if len(patterns) > 1 or len({tuple(numeric_order(frame.name)[0]) for frame in frames}) < len(frames):
+        names = name_some(frame.name for frame in (patterns.values() if len(patterns) > 1 else frames))
+        raise UsageError(f"the images in {frames[0].parent} are not one numbered series: {names}. Move the others")
+
+
+def _checked(one: _Video) -> _Video:
+    """The video's other files come along as fields. Its own meta.json makes way for ours."""
+    one.members = [("source_meta.json" if field.lower() == "meta.json" else field, path) for field, path in one.members]
+    if repeated := repeated_field(tuple(field for field, _ in one.members)):
+        raise UsageError(f"two files of {one.source.joinpath(*one.parts)} would both be {repeated}. Rename one")
+    return one
+
+
+def _splits_and_classes(source: Path, videos: Sequence[_Video]) -> list[tuple[str, str]]:
+    by_depth = {len(one.parts): "/".join(one.parts) for one in videos}
+    if len(by_depth) != 1 or max(by_depth) > 3:
+        found = f"it has {' and '.join(by_depth.values())}" if videos else "it has no frames or video files"
+        raise UsageError(f"{source} must be laid out as [<split>/][<class>/]<video>, and {found}")
+    has_splits = 3 in by_depth or (2 in by_depth and all(one.parts[0].lower() in _SPLIT_NAMES for one in videos))
+    return [
+        (one.parts[0] if has_splits else "", one.parts[-2] if len(one.parts) > 1 + has_splits else _name(source))
+        for one in videos
+    ]
+
+
+def _key(name: str, video_name: str, taken: set[str]) -> str:
+    base = re.sub(r"^__|\.", "-", f"{name}/{video_name}")
+    return next(key for key in chain([base], (f"{base}-{number}" for number in count(2))) if key not in taken)
+
+
+def _kind(file: Path) -> str:
+    return file.suffix[1:].lower()
+
+
+def _name(source: Path) -> str:
+    return os.path.basename(os.path.abspath(source))

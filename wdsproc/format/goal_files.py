@@ -1,0 +1,57 @@
+"""The folder that `wdsproc goal` writes."""
+
+import io
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from wdsproc.errors import SampleError, UsageError
+from wdsproc.format import codecs
+from wdsproc.format.files import write_whole
+from wdsproc.format.info import FORMAT_VERSION, check_format_version
+from wdsproc.format.portable_pickle import encode_pickle
+
+
+@dataclass(frozen=True)
+class StoredGoal:
+    goal_emb: np.ndarray
+    distance_scale: float
+    mean_trajectory: np.ndarray
+    about: dict[str, Any]  # With `step`, the entry of the step that made the embeddings, if one did.
+
+    @property
+    def is_classifier(self) -> bool:
+        return bool((self.about["step"] or {}).get("xirl", {}).get("model_type") == "resnet18_classifier")
+
+    def write(self, folder: Path) -> None:
+        """goal.npz alone is read back, so the values and what made them change in one step."""
+        about = json.dumps({"format_version": FORMAT_VERSION} | self.about, indent=2) + "\n"
+        arrays = io.BytesIO()
+        np.savez(
+            arrays,
+            goal_emb=self.goal_emb,
+            distance_scale=self.distance_scale,
+            mean_trajectory=self.mean_trajectory,
+            about=np.frombuffer(about.encode(), np.uint8),
+        )
+        for name, value in {"goal_emb.pkl": self.goal_emb, "distance_scale.pkl": self.distance_scale}.items():
+            if (folder / name).exists() and not (folder / "goal.npz").exists():
+                (folder / name).replace(folder / f"{name}.old")  # XIRL's own is random, so it cannot be made again.
+            write_whole(folder / name, encode_pickle(value), folder)
+        write_whole(folder / "goal.json", about.encode(), folder)
+        write_whole(folder / "goal.npz", arrays.getvalue(), folder)
+
+    @classmethod
+    def read(cls, folder: Path) -> "StoredGoal":
+        if not (path := folder / "goal.npz").is_file():
+            raise UsageError(f"there is no {path}. `wdsproc goal SHARDS OUT --from FIELD` writes it")
+        try:
+            arrays = codecs.decode("npz", path.read_bytes())
+            about = codecs.decode("json", arrays["about"].tobytes())
+            check_format_version(about["format_version"], path)
+            return cls(arrays["goal_emb"], float(arrays["distance_scale"]), arrays["mean_trajectory"], about)
+        except (SampleError, KeyError):
+            raise UsageError(f"{path} is damaged, or was not written by `wdsproc goal`") from None

@@ -1,0 +1,48 @@
+"""Each row's nearest row in each of many videos, block by block on the device."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+
+from wdsproc.models.device import to_device, to_numpy
+
+_DISTANCES_AT_A_TIME = 1 << 23
+
+
+class NearestRows:
+    """`groups` are videos of like length, by number. Each becomes one padded block."""
+
+    def __init__(self, videos: Sequence[np.ndarray], groups: Iterable[list[int]], device: str) -> None:
+        self._device, self._n_videos = device, len(videos)
+        # Consecutive frames differ by little. In float32 the winner would depend on the batch.
+        self._dtype = torch.float32 if device == "mps" else torch.float64
+        self._blocks = []
+        for numbers in groups:
+            lengths = np.array([len(videos[number]) for number in numbers])
+            padded = np.zeros((len(numbers), lengths.max(), videos[0].shape[1]), np.float32)
+            for place, number in enumerate(numbers):
+                padded[place, : lengths[place]] = videos[number]
+            rows = to_device(padded, device)
+            is_padding = to_device(np.arange(lengths.max()) >= lengths[:, None], device)
+            norms = rows.to(self._dtype).square().sum(dim=2).masked_fill_(is_padding, torch.inf)
+            self._blocks.append((to_device(np.array(numbers), device), rows, norms))
+
+    @torch.inference_mode()
+    def __call__(self, queries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For (N, D): the mean of each row's neighbours (N, D), and their positions (N, videos)."""
+        rows = to_device(queries.astype(np.float32), self._device).to(self._dtype)
+        total = torch.zeros_like(rows)
+        positions = torch.empty((len(rows), self._n_videos), dtype=torch.int64, device=self._device)
+        # Equal rows can differ by rounding, and the first of them must win.
+        slack = 16 * torch.finfo(self._dtype).eps * rows.square().sum(dim=1)
+        for numbers, stored, norms in self._blocks:
+            block = stored.to(self._dtype).flatten(0, 1)
+            starts = torch.arange(0, len(block), stored.shape[1], device=self._device)
+            step = max(1, _DISTANCES_AT_A_TIME // len(block))
+            for part in (slice(start, start + step) for start in range(0, len(rows), step)):
+                distances = torch.addmm(norms.flatten(), rows[part], block.T, alpha=-2).view(-1, *norms.shape)
+                is_nearest = distances <= distances.amin(dim=2, keepdim=True) + slack[part, None, None]
+                nearest = positions[part, numbers] = is_nearest.view(torch.uint8).argmax(dim=2)
+                total[part] += torch.nn.functional.embedding_bag(nearest + starts, block, mode="sum")
+        return to_numpy(total / self._n_videos), to_numpy(positions)

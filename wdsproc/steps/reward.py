@@ -1,0 +1,55 @@
+"""Step `reward`: each frame's closeness to a goal, as XIRL computes it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import PrivateAttr
+
+from wdsproc.errors import SampleError
+from wdsproc.format.goal_files import StoredGoal
+from wdsproc.models.trajectories import Reward
+from wdsproc.steps.base import Encoder, Outcome, Result, Step, Upstream
+from wdsproc.steps.files import FileOption
+from wdsproc.steps.origins import require_same_model
+from wdsproc.steps.pins import Pins, digest_of_json
+
+
+class RewardStep(Step):
+    not_identifying: ClassVar[set[str]] = Step.not_identifying | {"goal"}
+
+    goal: FileOption
+    precision: Literal["float32"] | None = None
+    _reward: Reward = PrivateAttr()
+
+    def bound(self, upstream: Upstream) -> Self:
+        stored, step = StoredGoal.read(Path(self.goal)), self.model_copy()
+        require_same_model(stored.about["step"], upstream.made_by, f"the goal {self.goal}")
+        step._reward = Reward(stored.goal_emb, stored.distance_scale, stored.is_classifier)
+        return step
+
+    def identity(self, pins: Pins) -> dict[str, Any]:
+        return super().identity(pins) | {"goal": digest_of_json(self._constants())}
+
+    def default_batch_size(self, device: str) -> int:
+        return 256
+
+    def load(self, device: str) -> Encoder:
+        return _RewardEncoder(self._reward, self._constants())
+
+    def _constants(self) -> dict[str, Any]:
+        return vars(self._reward) | {"goal_emb": self._reward.goal_emb.tolist()}
+
+
+class _RewardEncoder(Encoder):
+    def __init__(self, reward: Reward, constants: dict[str, Any]) -> None:
+        self._reward, self.constants = reward, constants
+
+    def __call__(self, columns: Sequence[list[Any]], batch_size: int) -> list[Outcome]:
+        return list(map(self._outcome, columns[0]))
+
+    def _outcome(self, rows: Any) -> Outcome:
+        try:
+            return Result({"": self._reward(rows)})
+        except SampleError as error:
+            return error
