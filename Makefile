@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+WEED := .venv/seaweedfs/bin/weed
 
 # Paths reach the shell through the environment, so that no character in them means anything to it.
 given = $(if $(filter command line,$(origin $(1))),$(value $(1)))
@@ -10,7 +11,7 @@ export JOB_OUTPUT := $(call given,OUTPUT)
 export JOB_SHARDS := $(call given,SHARDS)
 unexport RECIPE INPUT OUTPUT SHARDS
 
-.PHONY: shards example test lint bench
+.PHONY: shards example test test-integration lint bench
 
 # make shards [RECIPE=job.yaml [INPUT=...] [OUTPUT=...]] [ARGS="--device cpu"]
 shards: $(READY)
@@ -35,6 +36,12 @@ example: $(READY)
 test: $(READY)
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
+# Ray and S3 clients ask outside addresses unbidden, so these tests get a network with nothing but loopback.
+test-integration: $(READY) $(WEED)
+	$(BIN)/python tests/integration/fetch_models.py
+	PATH="$(CURDIR)/$(dir $(WEED)):$$PATH" unshare --net $(if $(filter 0,$(shell id -u)),,--map-root-user) \
+		sh -c 'ip link set lo up && exec "$$@"' - $(BIN)/pytest tests/integration $(ARGS)
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -50,3 +57,6 @@ $(READY): requirements.txt pyproject.toml
 	$(BIN)/pip install --quiet -r requirements.txt
 	$(BIN)/pip install --quiet --no-deps --editable .
 	touch $@
+
+$(WEED): | $(READY)
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.venv/seaweedfs" --channel conda-forge seaweedfs

@@ -117,7 +117,7 @@ def test_pipes(job, bad):
         ({"input": "raw/*.tgz"}, "no shard matches"),
         ({"input": "raw/s{0..2}.tar"}, r"no shard matches \S*raw/s2.tar$"),
         ({"input": "."}, "These folders in it have some: alias, dots, other, raw, twice"),
-        ({"input": "s3://bucket/shards"}, "local path is needed"),
+        ({"input": "nonesuch://bucket/shards"}, "Protocol not known"),
         ({"output": "raw"}, "is the input folder"),
         ({"output": "alias"}, "is the input folder"),
         ({"output": "other"}, "already holds other files: s0.tar"),

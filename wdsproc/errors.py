@@ -3,13 +3,25 @@
 import difflib
 import errno
 import importlib.util
+import re
 from collections.abc import Iterable
+
+_USER_AND_PASSWORD = re.compile(r"(?<=://)[^/\s@:]*:[^/\s@]*@|(?<=https://)[^/\s@]*@|(?<=http://)[^/\s@]*@")
+_QUERY = re.compile(r"""(://[^\s?'"]*)\?[^\s='"]*=[^\s'"]*?(?=[:,.;)]*(?:[\s'"]|$))""")
+
+
+def redact(text: str) -> str:
+    """Without the passwords and the queries of any URLs in it, since a query may be a signature."""
+    return _QUERY.sub(r"\1", _USER_AND_PASSWORD.sub("", text)) if "://" in text else text
 
 
 class WdsprocError(Exception):
     """The work failed."""
 
     exit_status = 1
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redact(message))
 
 
 class UsageError(WdsprocError):

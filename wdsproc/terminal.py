@@ -9,6 +9,8 @@ from typing import Self
 from rich import filesize
 from rich.cells import cell_len
 
+from wdsproc.errors import redact
+
 _SECONDS_BETWEEN_LINES = 10.0
 
 
@@ -18,7 +20,7 @@ def printable(text: object) -> str:
 
 
 def warn(message: object) -> None:
-    print(printable(message), file=sys.stderr, flush=True)
+    print(printable(redact(str(message))), file=sys.stderr, flush=True)
 
 
 def count(number: int, noun: str) -> str:

@@ -8,7 +8,6 @@ field under its name without the extension, such as `dino`.
 import copy
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -16,10 +15,11 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from wdsproc.errors import SampleError, UsageError, suggestion
+from wdsproc.format.addresses import Address, Addresses, resolved, split
 from wdsproc.format.dataset import open_dataset
-from wdsproc.format.files import read_json_object
+from wdsproc.format.files import parse_json_object
+from wdsproc.format.folders import Folder
 from wdsproc.format.info import declared, read_info
-from wdsproc.format.locations import Address, Addresses
 from wdsproc.format.selectors import KEY, Selector
 from wdsproc.format.shard import naming
 from wdsproc.loader.collate import Collate
@@ -70,7 +70,7 @@ class TraversalWebDataset:
         self._shards = join_shards(found, [])
         self.urls = [shard.address for shard in found.shards]
         self.transform, self.shuffle, self.shardshuffle = transform, shuffle, shardshuffle
-        folder = Path(info_dir or next(iter(found.infos), "."))
+        folder = resolved(info_dir or next(iter(found.infos), "."))
         info = read_info(folder) if info_dir or found.infos else {}
         self.n_sequences: int | None = info.get("n_sequences", info.get("n_samples"))
         self.n_frames: int | None = info.get("n_frames")
@@ -159,15 +159,18 @@ def make_loader(
     return DataLoader(pipeline, batch_size=None, num_workers=num_workers, collate_fn=_as_it_is)
 
 
-def read_labels(folder: Path, synset_ids: Iterable[str] = ()) -> tuple[dict[str, str], dict[str, int]]:
+def read_labels(folder: Address, synset_ids: Iterable[str] = ()) -> tuple[dict[str, str], dict[str, int]]:
     """Category names and class indices by synset id, from the labels file in or above a split's folder.
 
     Without that file, the twelve ids are numbered in sorted order, and any other ids after them.
     """
-    for path in (folder / LABELS_NAME, folder.absolute().parent / LABELS_NAME):
-        if path.is_file():
+    for place in map(Folder.at, (resolved(folder), split(resolved(folder))[0])):
+        path = place.address_of(LABELS_NAME)
+        if (
+            not place.address.endswith(":/") and (data := place.read(LABELS_NAME)) is not None
+        ):  # A bucket has no parent.
             try:
-                synsets = read_json_object(path)["synsets"].items()
+                synsets = parse_json_object(data, path)["synsets"].items()
                 return {id: it["name"] for id, it in synsets}, {id: it["class_index"] for id, it in synsets}
             except (KeyError, TypeError, AttributeError):
                 raise UsageError(f"{path} must give a name and a class_index for each id under 'synsets'") from None

@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -31,6 +32,11 @@ def main(folder: Path) -> None:
     seconds = statistics.median(_idle_run_seconds(recipe) for _ in range(ROUNDS))
     report("nothing to do, 1,000 shards", f"{seconds:.2f} s for the whole command", "under 2 s", seconds < 2)
 
+    on_cores(2, partial(pretend_finished, folder / "huge", folder / "many/shard-00000.tar"))
+    seconds, megabytes = on_cores(2, partial(plan_cost, folder / "huge"))
+    figures = f"{seconds:.1f} s and {megabytes:.0f} MB, to add a step"
+    report("plan 100,000 shards", figures, "30 s, 1 GB", seconds < 30 and megabytes < 1000)
+
     seconds, megabytes = on_cores(1, order_a_billion)
     figures = f"{seconds:.1f} s and {megabytes:.0f} MB, resumed on other ranks"
     report("order 100,000 shards of 10,000", figures, "seconds, 200 MB", seconds < 10 and megabytes < 200)
@@ -46,6 +52,33 @@ def peak_megabytes(shards: list[str], output: Path) -> float:
     recipe["steps"]["new"] |= {"use": f"{steps.__file__}:WithPeakMemory", "path": str(peak_file)}
     run(recipe, device="cpu")
     return steps.peak_megabytes() + float(peak_file.read_text())
+
+
+def pretend_finished(folder: Path, shard: Path) -> None:
+    """One real shard's files and record, under 100,000 names."""
+    from wdsproc import run
+    from wdsproc.format.store import Store
+
+    (folder / "raw").mkdir(parents=True)
+    shutil.copy(shard, folder / "raw")
+    run(steps.recipe("small_array", folder / "raw", folder / "out"), device="cpu")
+    ledger = Store(folder / "out").ledger
+    stems = [f"shard-{number:05d}" for number in range(100_000)]
+    for stem in stems[1:]:
+        for place in ("raw", "out"):
+            (folder / place / f"{stem}.tar").symlink_to(shard.name)
+    record = ledger.read().by_stem[shard.stem]
+    ledger.fold(replace(record, stem=stem) for stem in stems)
+
+
+def plan_cost(folder: Path) -> tuple[float, float]:
+    from wdsproc import run
+
+    recipe = steps.recipe("small_array", folder / "raw", folder / "out")
+    recipe["steps"]["more"] = steps.recipe("corner_pixels", "", "")["steps"]["new"]
+    started = time.perf_counter()
+    assert list(run(recipe, dry_run=True).reasons.values()) == [{"more: new step": 100_000}]
+    return time.perf_counter() - started, steps.peak_megabytes()
 
 
 def order_a_billion() -> tuple[float, float]:

@@ -15,7 +15,7 @@ from wdsproc.format.sample import Sample
 
 N_FRAMES, IMAGE_SIZE = 32, 128
 _N_VARYING = 7  # Enough for a few sequences to cover the factors, so that a probe can learn them.
-SPLITS = {"train": 20, "val": 4}
+SPLITS = {"train": 16, "val": 4}
 SYNSETS = {f"{number:08d}": solid for number, solid in enumerate(SOLIDS, 1)}
 
 # Name, range, whether it wraps around, and the words for its change.

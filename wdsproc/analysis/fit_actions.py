@@ -10,9 +10,9 @@ import numpy as np
 
 from wdsproc.analysis.reservoir import Reservoir
 from wdsproc.errors import SampleError, UsageError
+from wdsproc.format.addresses import Addresses
 from wdsproc.format.dataset import Dataset, open_dataset
 from wdsproc.format.files import new_folder
-from wdsproc.format.locations import Addresses
 from wdsproc.format.reading import read_samples
 from wdsproc.format.selectors import Selector
 from wdsproc.format.store import Store

@@ -13,11 +13,12 @@ import xxhash
 from wdsproc import terminal
 from wdsproc.analysis.reservoir import Reservoir
 from wdsproc.errors import UsageError
+from wdsproc.format.addresses import Addresses
 from wdsproc.format.dataset import open_dataset
 from wdsproc.format.embedded_videos import CLASS, embedded_videos
 from wdsproc.format.goal_files import StoredGoal
 from wdsproc.format.info import steps_selected
-from wdsproc.format.locations import Addresses, shard_names
+from wdsproc.format.locations import shard_names
 from wdsproc.format.selectors import Selector
 from wdsproc.format.shard import naming
 from wdsproc.format.sources import digest_of_file

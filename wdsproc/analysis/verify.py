@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from wdsproc import terminal
 from wdsproc.errors import SampleError, ShardError, UsageError, explain
+from wdsproc.format.addresses import Addresses, public, split
 from wdsproc.format.dataset import Dataset, find_dataset
 from wdsproc.format.info import declared, is_ours, require_finished, unfinished_info
-from wdsproc.format.locations import Addresses, ShardLocation
+from wdsproc.format.locations import ShardLocation
 from wdsproc.format.sample import Sample, repeated_field
 from wdsproc.format.selectors import Selector
 from wdsproc.format.shard import OpenShard
@@ -31,7 +31,7 @@ class Verdict:
     n_samples: int = 0
     n_unlisted: int = 0  # Shards with no checksum to check.
     problems: dict[str, list[str]] = field(default_factory=dict)  # By shard.
-    repairable: list[Path] = field(default_factory=list)
+    repairable: list[tuple[str, str]] = field(default_factory=list)  # Folder and stem.
 
     def __str__(self) -> str:
         lines = [f"{shard}: {problem}" for shard, problems in self.problems.items() for problem in problems]
@@ -51,10 +51,14 @@ def verify(addresses: Addresses) -> Verdict:
     for folder, info in dataset.infos.items():
         require_finished(info, folder)
         if is_ours(info) and info["n_samples"] != (listed := sum(entry["nsamples"] for entry in info["shardlist"])):
-            verdict.problems[folder] = [f"dataset_info.json says {info['n_samples']:,} samples, and lists {listed:,}"]
+            verdict.problems[public(folder)] = [
+                f"dataset_info.json says {info['n_samples']:,} samples, and lists {listed:,}"
+            ]
+    folders = {public(folder): folder for folder in dataset.infos}
     for address in dataset.missing:
         verdict.problems[address] = ["the file is missing"]
-        verdict.repairable.append(Path(address))
+        folder, name = split(address)
+        verdict.repairable.append((folders[folder], name.removesuffix(".tar")))
     pool = ThreadPoolExecutor(_THREADS)
     try:
         with Progress("verify") as progress:
@@ -64,26 +68,26 @@ def verify(addresses: Addresses) -> Verdict:
                 verdict.n_unlisted += dataset.listing(shard) is None
                 if problems:
                     verdict.problems[str(shard)] = problems
-                    verdict.repairable += [Path(shard.address)] if dataset.listing(shard) else []
+                    verdict.repairable += [(shard.folder, shard.stem)] if dataset.listing(shard) else []
                 progress.update(done / len(dataset.shards), verdict.n_samples)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
     return verdict
 
 
-def mark_for_repair(shards: list[Path]) -> None:
+def mark_for_repair(shards: list[tuple[str, str]]) -> None:
     """Forget these shards' records, so that the next run of the recipe makes them again."""
-    for folder in dict.fromkeys(shard.parent for shard in shards):
+    for folder in dict.fromkeys(folder for folder, _ in shards):
         store = Store(folder)
         state = store.read_state()
         if state is None:
             raise UsageError(f"{folder} has no records of a run, so no run can repair it. Copy or pack it again")
         with store.lock():
-            state.pending, state.started_at = [shard.stem for shard in shards if shard.parent == folder], time.time()
+            state.pending, state.started_at = [stem for place, stem in shards if place == folder], time.time()
             store.write_state(state)
             store.write_info(unfinished_info())
             for stem in state.pending:
-                store.forget_record(stem)
+                store.ledger.forget(stem)
 
 
 def _check_shard(location: ShardLocation, dataset: Dataset) -> tuple[int, list[str]]:

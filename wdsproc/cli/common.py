@@ -12,7 +12,7 @@ from typer import Argument, Option
 from wdsproc.errors import WdsprocError, explain
 from wdsproc.terminal import printable, warn
 
-Shards = Annotated[list[str], Argument(help="A folder, files, a glob, a brace pattern or pipe:COMMAND.")]
+Shards = Annotated[list[str], Argument(help="A folder, files, a glob, a brace pattern, a URL or pipe:COMMAND.")]
 From = Annotated[str, Option("--from", metavar="SELECTOR", help="The field, such as dino.npy.")]
 Seed = Annotated[int, Option(min=0, help="Of the sample that is drawn.")]
 

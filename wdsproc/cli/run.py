@@ -12,7 +12,7 @@ def run(
     output: Annotated[str | None, Option(metavar="FOLDER", help="Instead of the recipe's output.")] = None,
     device: Annotated[str, Option(help="auto (every GPU, else the CPU), cpu, mps, cuda or cuda:0,1.")] = "auto",
     workers: Annotated[int | None, Option(help="Worker processes in all. Default: one for each device.")] = None,
-    scratch: Annotated[Path | None, Option(help="Where compressed and piped shards are unpacked.")] = None,
+    scratch: Annotated[Path | None, Option(help="Room for compressed, piped and remote shards.")] = None,
     try_samples: Annotated[
         int | None, Option("--try", metavar="N", help="Run the first N samples, write nothing, and project the cost.")
     ] = None,
@@ -22,6 +22,11 @@ def run(
     shard_timeout: Annotated[
         float | None, Option(metavar="SECONDS", help="Replace a worker that spends longer on one shard.")
     ] = None,
+    part: Annotated[
+        str | None, Option(metavar="I/N|auto", help="Do one share, I from 0, while other runs do the others.")
+    ] = None,
+    new_recipe: Annotated[bool, Option("--new-recipe", help="Go on although earlier parts had another.")] = False,
+    ray: Annotated[str | None, Option(metavar="ADDRESS", help="Run the workers on this Ray cluster.")] = None,
 ) -> None:
     """Bring a recipe's output up to date."""
     from wdsproc.engine.run import run
@@ -38,6 +43,9 @@ def run(
         "force": force,
         "prune": prune,
         "shard_timeout": shard_timeout,
+        "part": part,
+        "new_recipe": new_recipe,
+        "ray": ray,
     }
     try:
         show(run(recipe, **options))

@@ -11,11 +11,11 @@ import numpy as np
 
 from wdsproc import terminal
 from wdsproc.errors import SampleError, UsageError, name_some
+from wdsproc.format.addresses import Addresses
 from wdsproc.format.arrays import decode_npy, encode_npy, npy_header
 from wdsproc.format.dataset import Dataset, open_dataset
 from wdsproc.format.files import PendingFile, new_folder, write_whole
 from wdsproc.format.info import declared, step_of_field
-from wdsproc.format.locations import Addresses
 from wdsproc.format.portable_pickle import encode_object_npy
 from wdsproc.format.reading import read_samples
 from wdsproc.format.sample import Sample

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from wdsproc.convert.shuffle import shuffled
 from wdsproc.convert.writer import DatasetWriter, ShardLimits, new_dataset
+from wdsproc.format.addresses import Addresses
 from wdsproc.format.dataset import open_dataset
 from wdsproc.format.info import Info, declared
-from wdsproc.format.locations import Addresses
 from wdsproc.format.reading import read_samples
 from wdsproc.format.sample import Sample
 

@@ -12,7 +12,7 @@ from wdsproc.errors import name_some
 from wdsproc.format.files import PendingFile
 from wdsproc.format.info import Info, finished_info, is_unfinished, read_info, shard_entry, unfinished_info
 from wdsproc.format.sample import Sample
-from wdsproc.format.store import Store
+from wdsproc.format.store import Store, shard_name
 from wdsproc.format.tar_write import END_MARKER, TarWriter, stored_size
 
 
@@ -32,7 +32,7 @@ class DatasetWriter:
 
     @property
     def temporary_folder(self) -> Path:
-        return self._store.temporary_folder
+        return Path(self._store.path, self._store.folder.staging)
 
     def has_key(self, key: str) -> bool:
         """Whether the shard that is being written has this key."""
@@ -50,7 +50,7 @@ class DatasetWriter:
         if self.has_key(sample.key) or not self.has_room(sample):
             self.end_shard()
         if not self._open:
-            file = self._files.enter_context(self._store.new_file())
+            file = self._files.enter_context(self._store.folder.new_file())
             self._open = file, TarWriter(file.write)
         self._open[1].add(sample)
 
@@ -59,7 +59,7 @@ class DatasetWriter:
             (file, tar), self._open = self._open, None
             stem = f"shard-{len(self._shards):05d}"
             digest, index = tar.finish()
-            file.publish(self._store.shard_path(stem))
+            self._store.folder.publish(file, shard_name(stem))
             self._files.close()
             self._store.write_index(stem, index, digest)
             self._shards.append(shard_entry(stem, len(tar), tar.size, digest, None))

@@ -36,12 +36,12 @@ class Slot:
 class Devices:
     """torch is asked only once there is work, and never on a machine that has no GPU driver."""
 
-    def __init__(self, choice: str = "auto", workers: int | None = None) -> None:
+    def __init__(self, choice: str = "auto", workers: int | None = None, on_node: tuple[int, int] = (0, 1)) -> None:
+        """`on_node` is this run's number and the count, where several runs share the machine."""
         if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+(,\d+)*)?", choice):
             raise UsageError(f"the device must be auto, cpu, mps, cuda or a list such as cuda:0,1, not '{choice}'")
-        if workers is not None and workers < 1:
-            raise UsageError(f"there must be at least one worker, not {workers}")
-        self._choice, self._workers = choice, workers
+        check_workers(workers)
+        self._choice, self._workers, self._on_node = choice, workers, on_node
 
     @cached_property
     def labels(self) -> list[str]:
@@ -50,7 +50,8 @@ class Devices:
             chosen = list(dict.fromkeys(map(int, numbers.split(",")))) if numbers else list(range(count))
             if max(chosen) >= count:
                 raise UsageError(f"there is no GPU {max(chosen)}: torch sees {count}, numbered from 0")
-            return [f"cuda:{number}" for number in chosen]
+            place, sharing = self._on_node
+            return [f"cuda:{number}" for number in chosen[place % len(chosen) :: sharing]]
         if kind in ("auto", "mps") and _has_mps():
             return ["mps"]
         if kind not in ("auto", "cpu"):
@@ -69,8 +70,13 @@ class Devices:
         from joblib import cpu_count  # It knows of affinity masks and of containers' quotas.
 
         count = min(self._workers or len(self.labels), n_shards)
-        share, spare = divmod(cpu_count(), count)
+        share, spare = divmod(cpu_count() // self._on_node[1], count)
         return [Slot(self.labels[n % len(self.labels)], max(1, share + (n < spare))) for n in range(count)]
+
+
+def check_workers(workers: int | None) -> None:
+    if workers is not None and workers < 1:
+        raise UsageError(f"there must be at least one worker, not {workers}")
 
 
 def _gpu_count() -> int:

@@ -12,7 +12,7 @@ from wdsproc.engine.faults import describe_failure
 from wdsproc.engine.keys import KeyedStep
 from wdsproc.engine.messages import Task
 from wdsproc.engine.previous import Previous
-from wdsproc.errors import SampleError, ShardError, is_disk_full
+from wdsproc.errors import SampleError, ShardError, is_disk_full, redact
 from wdsproc.format.index import ShardIndex
 from wdsproc.format.records import Note
 from wdsproc.format.sample import Sample, repeated_field
@@ -73,7 +73,7 @@ class Job:
     def open(self) -> None:
         task = self.task
         with self.working("read"):
-            self.shard = OpenShard(task.location, task.scratch)
+            self.shard = OpenShard(task.location, task.store.folder.scratch)
             self.index = self.shard.scan()
             self.digest = self.shard.digest()
             if task.previous and task.previous.source.digest == self.digest:
@@ -109,7 +109,7 @@ class Job:
 
     def reject(self, item: Item, step: KeyedStep | None, reason: object, traceback: str = "") -> None:
         name, key = (step.name, step.key) if step else (None, None)
-        self.drop(item, Note(item.sample.key, "rejected", name, key, str(reason), traceback))
+        self.drop(item, Note(item.sample.key, "rejected", name, key, redact(str(reason)), redact(traceback)))
 
     def drop(self, item: Item, verdict: Note) -> None:
         item.verdict = verdict

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from wdsproc.errors import UsageError
+from wdsproc.errors import UsageError, redact
 from wdsproc.format.info import steps_selected
 from wdsproc.format.selectors import Selector
 from wdsproc.steps.base import Step, Upstream
@@ -27,6 +27,10 @@ class KeyedStep:
     @cached_property
     def key(self) -> str:
         return digest_of_json(self.identity)
+
+    @cached_property
+    def public_identity(self) -> dict[str, Any]:
+        return dict(_redacted(self.identity))
 
     def may_write_for(self, selector: Selector) -> bool:
         name = self.name.lower()
@@ -57,8 +61,16 @@ def key_steps(steps: dict[str, Step], pins: Pins, upstream: Upstream) -> list[Ke
         if reads:
             identity[_READS] = {earlier.name: earlier.key for earlier in reads}
         names = tuple(earlier.name for earlier in reads)
-        keyed.append(KeyedStep(name, step, names, identity, step.provenance(pins), pins.used))
+        keyed.append(KeyedStep(name, step, names, identity, _redacted(step.provenance(pins)), pins.used))
     return keyed
+
+
+def _redacted(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _redacted(item) for name, item in value.items()}
+    return (
+        list(map(_redacted, value)) if isinstance(value, list) else redact(value) if isinstance(value, str) else value
+    )
 
 
 def describe_change(old: dict[str, Any], new: dict[str, Any]) -> str:

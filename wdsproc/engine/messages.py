@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 from wdsproc.engine.keys import KeyedStep
 from wdsproc.engine.recipe import MaxRejects
 from wdsproc.errors import WdsprocError
+from wdsproc.format.files import Stamp
 from wdsproc.format.locations import ShardLocation
 from wdsproc.format.records import Record
 from wdsproc.format.selectors import FieldFilter
@@ -24,7 +24,6 @@ class Task:
     keep: FieldFilter
     max_rejects: MaxRejects
     previous: Record | None = None  # An earlier output, in which to look for results that are still valid.
-    scratch: Path | None = None
     first: int | None = None  # Only so many samples, for a trial.
 
 
@@ -55,6 +54,7 @@ class Advanced:
 class Finished:
     task: int
     record: Record
+    record_stamp: Stamp
     n_in_shard: int
     encoded: dict[str, int]  # By step.
     seconds: dict[str, float]  # By stage.
@@ -73,5 +73,12 @@ class Fatal:
     error: WdsprocError
 
 
-Event = WantsTask | Loading | Notice | Advanced | Finished | Failed | Fatal
+@dataclass(frozen=True)
+class Gone:
+    """The worker has ended unasked."""
+
+    how: str
+
+
+Event = WantsTask | Loading | Notice | Advanced | Finished | Failed | Fatal | Gone
 Report = Callable[[Event], None]

@@ -8,11 +8,12 @@ from wdsproc.engine.job import Item, Job
 from wdsproc.engine.preflight import field_exists_error
 from wdsproc.errors import UsageError
 from wdsproc.format.arrays import NPY_HEADER_BYTES, describe_npy
-from wdsproc.format.files import PendingFile
+from wdsproc.format.files import PendingFile, Stamp
 from wdsproc.format.info import FieldSpec, add_specs
 from wdsproc.format.limits import sample_limits
 from wdsproc.format.records import FileIdentity, Note, Record, StepRecord
 from wdsproc.format.sample import Sample
+from wdsproc.format.store import shard_name
 from wdsproc.format.tar_write import TarWriter
 
 
@@ -48,7 +49,7 @@ class ShardOutput:
         self._tar = self._tar or self._new_tar()
         self._tar[1].add(sample)
 
-    def publish(self) -> Record:
+    def publish(self) -> tuple[Record, Stamp]:
         """Between forgetting the old record and writing the new one, a crash leaves the shard to be made again."""
         job, store, stem = self.job, self.job.task.store, self.job.task.location.stem
         if self._tar:
@@ -59,30 +60,25 @@ class ShardOutput:
         for key, constants in job.constants.items():
             store.write_constants(key, constants)
 
-        store.forget_record(stem)
+        store.ledger.forget(stem)
         output = None
         if self._tar:
-            self._tar[0].publish(store.shard_path(stem))
-            status = store.shard_path(stem).stat()
-            output = FileIdentity(status.st_size, status.st_mtime_ns, digest)
+            output = FileIdentity(*store.folder.publish(self._tar[0], shard_name(stem)), digest)
         else:
             store.remove_shard(stem)
         if self._rejects:
             self._rejects[1].finish()
-            self._rejects[0].publish(store.rejects_path(stem))
-        else:
-            store.rejects_path(stem).unlink(missing_ok=True)
+        store.write_rejects(stem, self._rejects[0] if self._rejects else None)
         store.write_notes(stem, self._notes)
         record = self._record(output)
-        store.write_record(record)
-        return record
+        return record, store.ledger.write(record)
 
     def close(self) -> None:
         """Remove whatever was not published."""
         self._files.close()
 
     def _new_tar(self) -> tuple[PendingFile, TarWriter]:
-        file = self._files.enter_context(self.job.task.store.new_file())
+        file = self._files.enter_context(self.job.task.store.folder.new_file())
         return file, TarWriter(file.write)
 
     def _take_stock(self, step: str, result: Sample) -> None:

@@ -121,9 +121,9 @@ def _publish(output: ShardOutput) -> Finished | Failed:
     job = output.job
     if not job.error:
         with job.working("publish"):
-            record = output.publish()
+            record, stamp = output.publish()
     output.close()
     job.close()
     if job.error:
         return Failed(job.task.number, job.error)
-    return Finished(job.task.number, record, len(job.index), dict(job.encoded), dict(job.seconds))
+    return Finished(job.task.number, record, stamp, len(job.index), dict(job.encoded), dict(job.seconds))

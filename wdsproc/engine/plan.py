@@ -1,23 +1,27 @@
 """Compare the input, the recipe and the output's records, and decide what is left to do. Nothing is changed."""
 
-import os
+import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from wdsproc.engine.keys import KeyedStep, describe_change
+from wdsproc.engine.parts import Part
 from wdsproc.engine.recipe import Recipe, Split
 from wdsproc.errors import UsageError, name_some
+from wdsproc.format.addresses import PIPE, public
 from wdsproc.format.dataset import Dataset, open_dataset
+from wdsproc.format.files import Stamp
 from wdsproc.format.info import FORMAT_VERSION
 from wdsproc.format.limits import sample_limits
-from wdsproc.format.locations import ShardLocation, shard_names
+from wdsproc.format.locations import ShardLocation, among_names
 from wdsproc.format.records import FileIdentity, Record, RunState
 from wdsproc.format.sample import numeric_order
-from wdsproc.format.sources import digest_of_file
-from wdsproc.format.store import Store
+from wdsproc.format.shard import digest_of_shard
+from wdsproc.format.store import Store, shard_name
+from wdsproc.terminal import Progress
 
 _HASHING_THREADS = 8
 
@@ -33,14 +37,28 @@ class Todo:
 class Plan:
     """For one output folder."""
 
+    recipe: Recipe
     input: Dataset
     store: Store
-    state: RunState
     steps: list[KeyedStep]
+    part: Part | None = None
+    state: RunState = field(init=False)
+    made_at: float = field(default_factory=time.time)
     current: dict[str, Record] = field(default_factory=dict)  # By stem.
-    todo: list[Todo] = field(default_factory=list)
+    todo: list[Todo] = field(default_factory=list)  # Of this part's share.
     lost: dict[str, str] = field(default_factory=dict)  # Outputs that only --prune may discard, and why.
     retired: list[str] = field(default_factory=list)  # Outputs whose input is gone, and that hold nothing to lose.
+    refreshed: list[Record] = field(default_factory=list)  # Current ones whose files were touched or moved.
+    record_files: list[str] = field(default_factory=list)
+
+    @property
+    def share(self) -> list[ShardLocation]:
+        """Of the whole input, never of what is pending, so that parts which start at other times agree."""
+        return self.input.shards[self.part.number :: self.part.count] if self.part else self.input.shards
+
+    @property
+    def is_done(self) -> bool:
+        return len(self.current) == len(self.input.shards)
 
     def step_counts(self, position: int) -> dict[str, Any]:
         """What a step reports about all the current shards. Their order is fixed, since floats are summed too."""
@@ -66,10 +84,10 @@ def open_input(split: Split, recipe: Recipe) -> Dataset:
     """The input shards, sorted by stem."""
     dataset = open_dataset(split.inputs, recipe.folder)
     dataset.shards.sort(key=lambda shard: numeric_order(shard.stem))
+    if public(split.output) in map(public, dataset.infos):
+        raise UsageError(f"the output folder {split.output} is the input folder. Name another")
     by_stem: dict[str, ShardLocation] = {}
     for shard in dataset.shards:
-        if not shard.is_pipe and shard.folder == str(split.output):
-            raise UsageError(f"the output folder {split.output} is the input folder. Name another")
         # Lower case, because some file systems would take two such names for one.
         if (other := by_stem.setdefault(shard.stem.lower(), shard)) is not shard:
             raise UsageError(
@@ -79,116 +97,119 @@ def open_input(split: Split, recipe: Recipe) -> Dataset:
     return dataset
 
 
-def read_state(store: Store) -> RunState:
-    """Also refuses a folder that is someone else's."""
-    state = store.read_state()
-    if state is None:
-        store.require_empty()
-    return state or RunState(FORMAT_VERSION)
-
-
-def make_plan(recipe: Recipe, input: Dataset, store: Store, steps: list[KeyedStep], force: bool) -> Plan:
-    plan = Plan(input, store, read_state(store), steps)
-    records = store.read_records()
+def make_plan(
+    recipe: Recipe, input: Dataset, store: Store, steps: list[KeyedStep], part: Part | None = None, force: bool = False
+) -> Plan:
+    """Other parts may be writing. They write the state, then a shard, then its record, so we read those backwards."""
+    plan = Plan(recipe, input, store, steps, part)
+    found = store.ledger.read()
+    records, plan.record_files, outputs = found.by_stem, found.files, store.folder.entries()
+    if (state := store.read_state()) is None:
+        store.require_empty(outputs)
+    plan.state = state or RunState(FORMAT_VERSION)
     stems = {shard.stem for shard in input.shards}
-    _refuse_foreign_shards(store, stems | set(records))
+    if foreign := among_names(outputs.keys() - map(shard_name, stems | records.keys())):
+        raise UsageError(f"{store.path} holds shards that this recipe did not write: {name_some(foreign)}. Move them")
     orphans = {stem: record for stem, record in records.items() if stem not in stems}
-    renamable: defaultdict[int, list[Record]] = defaultdict(list)
-    for orphan in filter(None, orphans.values()):
-        renamable[orphan.source.size].append(orphan)
-
-    def look_up(shard: ShardLocation) -> Record | None:
-        record = records.get(shard.stem)
-        return _same_input(shard, [record] if record else renamable.get(shard.size, []))
-
-    # Hashing is needed only for files that were touched or moved, but then often for all of them.
-    suspects = [shard for shard in input.shards if not _is_untouched(shard, records.get(shard.stem))]
-    with ThreadPoolExecutor(_HASHING_THREADS) as pool:
-        rechecked = dict(zip(suspects, pool.map(look_up, suspects), strict=True))
-
-    digests = set()
+    own = {shard.stem for shard in plan.share}
+    # Another part's files are for that part to hash, unless one of them may be a renamed input.
+    same_input = _same_inputs(input.shards, records, list(filter(None, orphans.values())), stems if orphans else own)
+    intact = _intact_outputs(store, list(same_input.values()), outputs, own)
     for shard in input.shards:
-        recorded = records.get(shard.stem)
-        record = rechecked.get(shard, recorded)
+        recorded, record = records.get(shard.stem), same_input.get(shard.stem)
+        todo: Todo | None
         if record is None:
-            if recorded and recorded.n_in and recorded.place != shard.place:
-                plan.lost[shard.stem] = f"made from {_place_name(recorded)}, and the input now has other content"
+            is_known_to_differ = recorded and (shard.stem in own or recorded.source.size != shard.size)
+            if recorded and is_known_to_differ and recorded.n_in and recorded.place != shard.place:
+                place = "another pipe" if recorded.place.startswith(PIPE) else recorded.place
+                plan.lost[shard.stem] = f"made from {place}, and the input now has other content"
             reason = "input changed" if recorded else "unfinished" if shard.stem in records else "new input"
-            plan.todo.append(Todo(shard, None, (reason,)))
-            continue
-        digests.add(record.source.digest)
-        intact = _with_intact_output(record, store)
-        reasons = [] if intact else ["output missing or damaged"]
-        if record.stem != shard.stem:
-            reasons.append("input renamed")
-        reasons += _recipe_changes(record, recipe, plan)
-        if force:
-            plan.state.forced[record.stem] = record.finished_at
-        if plan.state.forced.get(record.stem) == record.finished_at:  # Also after a forced run that was cut short.
-            plan.todo.append(Todo(shard, None, ("forced",)))
-        elif intact and not reasons:
-            plan.current[shard.stem] = intact
+            todo = Todo(shard, None, (reason,))
         else:
-            plan.todo.append(Todo(shard, record, tuple(reasons)))
-
+            if force and shard.stem in own:
+                plan.state.forced[record.stem] = record.finished_at
+            todo = _todo_for(plan, shard, record, record.stem in intact)
+            if todo is None:
+                plan.current[shard.stem] = intact[record.stem]
+                plan.refreshed += [] if intact[record.stem] is recorded else [intact[record.stem]]
+        if todo and shard.stem in own:
+            plan.todo.append(todo)
+    digests = {record.source.digest for record in same_input.values()} if orphans else set()
     for stem, record in orphans.items():
-        if store.shard_path(stem).exists() and not (record and record.source.digest in digests):
+        if shard_name(stem) in outputs and not (record and record.source.digest in digests):
             plan.lost[stem] = "no longer in the input"
         else:
             plan.retired.append(stem)
     return plan
 
 
-def _refuse_foreign_shards(store: Store, stems: set[str]) -> None:
-    names = shard_names(store.path) if store.path.is_dir() else []
-    if foreign := [name for name in names if name.removesuffix(".tar") not in stems]:
-        raise UsageError(f"{store.path} holds shards that this recipe did not write: {name_some(foreign)}. Move them")
+def _todo_for(plan: Plan, shard: ShardLocation, record: Record, is_intact: bool) -> Todo | None:
+    if plan.state.forced.get(record.stem) == record.finished_at:  # Also after a forced run that was cut short.
+        return Todo(shard, None, ("forced",))
+    reasons = [] if is_intact else ["output missing or damaged"]
+    reasons += ["input renamed"] * (record.stem != shard.stem)
+    reasons += _recipe_changes(record, plan)
+    return Todo(shard, record, tuple(reasons)) if reasons else None
 
 
-def _place_name(record: Record) -> str:
-    return record.place if os.path.isabs(record.place) else "another pipe"
+def _same_inputs(
+    shards: list[ShardLocation], records: Mapping[str, Record | None], orphans: list[Record], may_hash: Collection[str]
+) -> dict[str, Record]:
+    """By stem, the record that was made from each shard's content, with where and when its file now is."""
+    by_size = defaultdict[int, list[Record]](list)
+    for orphan in orphans:
+        by_size[orphan.source.size].append(orphan)
+    same = {}
+    suspects: dict[ShardLocation, list[Record]] = {}
+    for shard in shards:
+        record = records.get(shard.stem)
+        if record and record.place == shard.place and record.source.has(shard.stamp):
+            same[shard.stem] = record
+        elif shard.stem in may_hash and not shard.is_pipe:
+            alike = [record] * (record.source.size == shard.size) if record else by_size.get(shard.size)
+            if alike:
+                suspects[shard] = alike
+    for shard, digest in _digests(suspects):
+        if old := next((old for old in suspects[shard] if old.source.digest == digest), None):
+            same[shard.stem] = replace(old, place=shard.place, source=FileIdentity(*shard.stamp, digest))
+    return same
 
 
-def _is_untouched(shard: ShardLocation, record: Record | None) -> bool:
-    if record is None:
-        return False
-    return (record.place, record.source.size, record.source.mtime_ns) == (shard.place, shard.size, shard.mtime_ns)
+def _intact_outputs(
+    store: Store, records: list[Record], outputs: Mapping[str, Stamp | None], may_hash: Collection[str]
+) -> dict[str, Record]:
+    """By their own stem, the records whose output is as they say."""
+    intact, suspects = {}, {}
+    for record in records:
+        stamp = outputs.get(shard_name(record.stem))
+        if record.output.has(stamp) if record.output and stamp else not (record.output or stamp):
+            intact[record.stem] = record
+        elif record.output and stamp and stamp.size == record.output.size and record.stem in may_hash:
+            suspects[ShardLocation.of(store.folder.address, shard_name(record.stem), stamp)] = record, record.output
+    for shard, digest in _digests(suspects):
+        record, output = suspects[shard]
+        if digest == output.digest:
+            intact[record.stem] = replace(record, output=FileIdentity(*shard.stamp, digest))
+    return intact
 
 
-def _same_input(shard: ShardLocation, candidates: list[Record]) -> Record | None:
-    """The record that was made from this content, brought up to date with where and when the file now is."""
-    alike = [record for record in candidates if record.source.size == shard.size]
-    if shard.is_pipe or not alike:
-        return None
-    source = FileIdentity(shard.size, shard.mtime_ns, digest_of_file(shard.address))
-    return next(
-        (replace(old, place=shard.place, source=source) for old in alike if old.source.digest == source.digest), None
-    )
+def _digests(shards: Collection[ShardLocation]) -> Iterator[tuple[ShardLocation, str]]:
+    """Hashing is needed only for files that were touched or moved, but then often for all of them."""
+    if shards:
+        with Progress("hashing touched files", "shard") as progress, ThreadPoolExecutor(_HASHING_THREADS) as pool:
+            for done, pair in enumerate(zip(shards, pool.map(digest_of_shard, shards), strict=True), 1):
+                progress.update(done / len(shards), done)
+                yield pair
 
 
-def _with_intact_output(record: Record, store: Store) -> Record | None:
-    path = store.shard_path(record.stem)
-    try:
-        status = path.stat()
-    except FileNotFoundError:
-        return None if record.output else record
-    if record.output is None or status.st_size != record.output.size:
-        return None
-    if status.st_mtime_ns == record.output.mtime_ns:
-        return record
-    if digest_of_file(path) != record.output.digest:
-        return None
-    return replace(record, output=replace(record.output, mtime_ns=status.st_mtime_ns))
-
-
-def _recipe_changes(record: Record, recipe: Recipe, plan: Plan) -> Iterator[str]:
+def _recipe_changes(record: Record, plan: Plan) -> Iterator[str]:
     if [(old.name, old.key) for old in record.steps] != [(step.name, step.key) for step in plan.steps]:
         yield from list(_step_changes(record, plan)) or ["steps reordered"]
-    if record.keep != list(recipe.keep.patterns):
+    if record.keep != list(plan.recipe.keep.patterns):
         yield "keep changed"
     if record.n_rejected and record.limits != sample_limits():
         yield "size limits changed"
-    elif record.n_rejected and record.n_rejected > recipe.max_rejects.allowed(record.n_in):
+    elif record.n_rejected and record.n_rejected > plan.recipe.max_rejects.allowed(record.n_in):
         yield "more rejected samples than max_rejects allows"
 
 
@@ -201,8 +222,8 @@ def _step_changes(record: Record, plan: Plan) -> Iterator[str]:
         if step.key in old_keys.values():
             yield f"{step.name}: stored results under a new name"
         elif step.name in old_keys:
-            old_identity = plan.state.identities.get(old_keys[step.name], step.identity)
-            yield f"{step.name}: {describe_change(old_identity, step.identity) or 'changed'}"
+            old_identity = plan.state.identities.get(old_keys[step.name], step.public_identity)
+            yield f"{step.name}: {describe_change(old_identity, step.public_identity) or 'changed'}"
         else:
             yield f"{step.name}: new step"
     for old in record.steps:

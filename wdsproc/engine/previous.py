@@ -4,13 +4,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from wdsproc.engine.keys import KeyedStep
-from wdsproc.format.grouping import scan_index
 from wdsproc.format.index import ShardIndex
 from wdsproc.format.limits import sample_limits
+from wdsproc.format.locations import ShardLocation
 from wdsproc.format.records import Note, Record
 from wdsproc.format.sample import Sample
-from wdsproc.format.sources import FileSource, digest_of
-from wdsproc.format.store import Store
+from wdsproc.format.shard import OpenShard
+from wdsproc.format.sources import Source
+from wdsproc.format.store import Store, shard_name
 
 
 class Previous:
@@ -27,14 +28,13 @@ class Previous:
         for note in store.read_notes(record.stem):
             if note.outcome != "rejected" or record.limits == sample_limits():
                 self._notes[note.key][note.step_key] = note
-        self._output: tuple[FileSource, ShardIndex] | None = None
-        path = store.shard_path(record.stem)
-        if self._fields and record.output and path.exists():
-            source = FileSource(path)
+        self._output: tuple[Source, ShardIndex] | None = None
+        name = shard_name(record.stem)
+        if self._fields and record.output and (stamp := store.folder.stat(name)):
+            shard = OpenShard(ShardLocation.of(store.folder.address, name, stamp), store.folder.scratch)
             # A damaged value must not be copied into a new shard under a fresh checksum.
-            if digest_of(source) == record.output.digest:
-                index = ShardIndex.load(store.index_path(record.stem), record.output.digest)
-                self._output = source, index or scan_index(source)
+            if shard.digest() == record.output.digest:
+                self._output = shard.source, store.read_index(record.stem, record.output.digest) or shard.scan()
 
     def note(self, key: str, step: KeyedStep) -> Note | None:
         return self._notes[key].get(step.key) if key in self._notes else None

@@ -1,6 +1,6 @@
-"""Start and stop one local worker.
+"""Workers on this machine.
 
-It is a fresh interpreter, not a `multiprocessing` child, so it can be given its own GPU and thread
+Each is a fresh interpreter, not a `multiprocessing` child, so it can be given its own GPU and thread
 counts before anything is imported, and never runs the user's main script again.
 """
 
@@ -8,17 +8,38 @@ import os
 import signal
 import subprocess
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
-from multiprocessing.connection import Pipe
+from dataclasses import dataclass
+from multiprocessing.connection import Pipe, wait
 from pathlib import Path
 
 from wdsproc.engine.devices import Slot
-from wdsproc.engine.messages import Task
+from wdsproc.engine.messages import Event, Gone, Task
 
 _STDERR = 2
 
 
+@dataclass(frozen=True)
+class LocalPool:
+    slots: Sequence[Slot]
+    n_steps: int
+    folder: Path
+
+    @property
+    def labels(self) -> list[str]:
+        return [slot.label for slot in self.slots]
+
+    def start(self, position: int) -> "WorkerProcess":
+        return WorkerProcess(self.slots[position], self.n_steps, self.folder)
+
+    def wait(self, workers: Sequence["WorkerProcess"], seconds: float) -> None:
+        wait([worker.connection for worker in workers], seconds)
+
+
 class WorkerProcess:
+    is_ready = True
+
     def __init__(self, slot: Slot, n_steps: int, folder: Path) -> None:
         self.connection, theirs = Pipe()
         lifeline, self._lifeline = os.pipe()
@@ -38,12 +59,18 @@ class WorkerProcess:
 
     def send(self, task: Task | None) -> None:
         """None asks the worker to exit. A worker that has died is noticed when it is next read from."""
-        with suppress(ConnectionError):
+        with suppress(OSError):
             self.connection.send(task)
 
-    @property
-    def has_exited(self) -> bool:
-        return self._process.poll() is not None
+    def receive(self) -> list[Event]:
+        events: list[Event] = []
+        is_gone = self._process.poll() is not None
+        try:
+            while self.connection.poll():
+                events.append(self.connection.recv())
+        except (EOFError, OSError):
+            is_gone = True
+        return [*events, Gone(self.end(patience=1.0))] if is_gone else events
 
     def end(self, patience: float = 0.0) -> str:
         """Give the worker this long to exit, kill what is left of it, and say how it ended."""

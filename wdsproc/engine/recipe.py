@@ -13,7 +13,18 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from wdsproc.engine.recipe_file import read_recipe_file
 from wdsproc.errors import UsageError, suggestion
-from wdsproc.format.locations import PIPE, Address, Addresses, as_list, local_path
+from wdsproc.format.addresses import (
+    CACHED,
+    PIPE,
+    Address,
+    Addresses,
+    as_list,
+    is_http,
+    is_remote,
+    join,
+    local_path,
+    resolved,
+)
 from wdsproc.format.selectors import FieldFilter
 from wdsproc.steps import BUILT_IN
 from wdsproc.steps.base import Step, Texts
@@ -41,7 +52,7 @@ class MaxRejects:
 @dataclass(frozen=True)
 class Split:
     inputs: list[str]
-    output: Path
+    output: str
 
 
 @dataclass(frozen=True)
@@ -80,9 +91,9 @@ def load_recipe(source: RecipeSource, input: Addresses | None = None, output: Ad
         if not isinstance(content, dict):
             raise UsageError("it must be a mapping with the keys input, output and steps")
         if input is not None:
-            content["input"] = [text if text.startswith(PIPE) else local_path(text) for text in as_list(input)]
+            content["input"] = list(map(_from_working_folder, as_list(input)))
         if output is not None:
-            content["output"] = local_path(output)
+            content["output"] = _from_working_folder(os.fspath(output))
         entries = _validate(_Entries, content, "", folder)
         steps = {name: _step(name, options, folder) for name, options in (entries.steps or {}).items()}
         _refuse_shared_fields(steps)
@@ -94,16 +105,22 @@ def load_recipe(source: RecipeSource, input: Addresses | None = None, output: Ad
         raise UsageError(f"{title}: {error}") from None
 
 
+def _from_working_folder(address: str) -> Address:
+    return address if address.startswith(PIPE) or is_remote(address) else local_path(address)
+
+
 def _splits(entries: _Entries, folder: Path) -> list[Split]:
-    output = local_path(entries.output, folder)
+    output = resolved(entries.output, folder)
+    if is_http(output) or output.startswith(CACHED):
+        raise UsageError("the output cannot be a web address or a cache. Name a folder, or one in an object store")
     if not entries.splits:
-        return [Split(entries.input, output.resolve())]
+        return [Split(entries.input, output)]
     if any(address.startswith(PIPE) for address in entries.input):
         raise UsageError("`splits` names folders inside the input, so the input cannot be a pipe")
     if len(set(entries.splits)) < len(entries.splits):
         raise UsageError("`splits` names a split twice")
     return [
-        Split([os.path.join(address, split) for address in entries.input], (output / split).resolve())
+        Split([join(address, split) for address in entries.input], resolved(join(output, split)))
         for split in entries.splits
     ]
 

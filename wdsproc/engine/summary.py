@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from wdsproc import terminal
+from wdsproc.engine.messages import Finished
 from wdsproc.engine.plan import Plan
 from wdsproc.errors import WdsprocError, name_some
 from wdsproc.terminal import count
@@ -18,7 +19,7 @@ _STAGE_ORDER = ("load", "read", "decode", "encode", "write", "publish", "wait")
 class OutputSummary:
     """One output folder. The counts cover all its finished shards, whichever run made them."""
 
-    path: Path
+    path: Path | str
     complete: bool
     n_shards: int
     n_processed: int
@@ -36,13 +37,13 @@ class OutputSummary:
         skipped = Counter[str]()
         for record in records:
             skipped.update(record.skipped)
-        n_up_to_date = len(plan.input.shards) - len(plan.todo)
+        n_processed = sum(todo.location.stem in plan.current for todo in plan.todo)
         return cls(
             path=plan.store.path,
-            complete=len(records) == len(plan.input.shards),
+            complete=plan.is_done,
             n_shards=len(plan.input.shards),
-            n_processed=len(records) - n_up_to_date,
-            n_up_to_date=n_up_to_date,
+            n_processed=n_processed,
+            n_up_to_date=len(records) - n_processed,
             n_empty=sum(record.output is None for record in records),
             n_out=sum(record.n_samples for record in records),
             n_filtered=sum(record.n_filtered for record in records),
@@ -80,6 +81,11 @@ class RunSummary:
     failures: dict[str, str] = field(default_factory=dict)  # By shard.
     workers: list[str] = field(default_factory=list)  # Each one's device.
     seconds: float = 0.0
+
+    def add(self, finished: Finished) -> None:
+        self.encoded.update(finished.encoded)
+        for stage, seconds in finished.seconds.items():
+            self.stage_seconds[stage] = self.stage_seconds.get(stage, 0.0) + seconds
 
     @property
     def n_in(self) -> int:
@@ -128,16 +134,16 @@ class RunFailed(WdsprocError):
 class DryRun:
     """For each output folder, the number of shards that each reason applies to."""
 
-    reasons: dict[Path, dict[str, int]]
-    n_shards: dict[Path, int]
-    n_pending: dict[Path, int]
-    pruned: dict[Path, list[str]]
+    reasons: dict[Path | str, dict[str, int]]
+    n_shards: dict[Path | str, int]
+    n_pending: dict[Path | str, int]
+    pruned: dict[Path | str, list[str]]
 
     @classmethod
     def of(cls, plans: Sequence[Plan]) -> "DryRun":
         return cls(
             {plan.store.path: Counter(reason for todo in plan.todo for reason in todo.reasons) for plan in plans},
-            {plan.store.path: len(plan.input.shards) for plan in plans},
+            {plan.store.path: len(plan.share) for plan in plans},
             {plan.store.path: len(plan.todo) for plan in plans},
             {plan.store.path: list(plan.lost) for plan in plans},
         )

@@ -9,8 +9,9 @@ from pathlib import Path
 from wdsproc import terminal
 from wdsproc.engine.devices import Devices
 from wdsproc.engine.keys import KeyedStep
-from wdsproc.engine.local import LocalLauncher
+from wdsproc.engine.launcher import Launcher
 from wdsproc.engine.messages import Failed, Finished, Notice, Task
+from wdsproc.engine.process import LocalPool
 from wdsproc.engine.recipe import Recipe
 from wdsproc.errors import WdsprocError
 from wdsproc.format.dataset import Dataset
@@ -60,14 +61,14 @@ def try_recipe(
     trial, seconds, nbytes, sizes_seen = Trial(), Counter[str](), 0, []
     with (
         tempfile.TemporaryDirectory(dir=scratch) as folder,
-        LocalLauncher(slots[:1], len(steps), recipe.folder) as launcher,
+        Launcher(LocalPool(slots[:1], len(steps), recipe.folder)) as launcher,
     ):
-        store = Store(Path(folder))
+        store = Store(folder, scratch=scratch)
         for number, shard in enumerate(shards):
             wanted = n_samples - trial.n_in
             if not wanted:
                 break
-            task = Task(number, shard, store, steps, recipe.keep, recipe.max_rejects, scratch=scratch, first=wanted)
+            task = Task(number, shard, store, steps, recipe.keep, recipe.max_rejects, first=wanted)
             finished = _run_one(launcher, task)
             record = finished.record
             trial.n_in += record.n_in
@@ -91,7 +92,7 @@ def try_recipe(
     return trial
 
 
-def _run_one(launcher: LocalLauncher, task: Task) -> Finished:
+def _run_one(launcher: Launcher, task: Task) -> Finished:
     for event in launcher.run([task]):
         if isinstance(event, Notice):
             terminal.warn(event.text)

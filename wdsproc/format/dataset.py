@@ -1,14 +1,15 @@
 """Shards together with what their folders' `dataset_info.json` say about them."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from wdsproc.errors import UsageError, name_some
+from wdsproc.format.addresses import PIPE, Addresses, as_list, is_remote, join, public, resolved, split
 from wdsproc.format.info import Info, is_ours, read_info, require_finished, rival_field
-from wdsproc.format.locations import Addresses, ShardLocation, as_list, find_shards
+from wdsproc.format.locations import ShardLocation, among_names, find_shards
 from wdsproc.terminal import warn
 
 
@@ -37,11 +38,12 @@ class Dataset:
 
     def listing(self, shard: ShardLocation) -> dict[str, Any] | None:
         """The shard's entry in `shardlist`, if wdsproc wrote it."""
-        return self._listings.get(shard.address)
+        return self._listings.get((shard.place, split(shard.address)[1]))
 
     @cached_property
-    def _listings(self) -> dict[str, dict[str, Any]]:
-        return {address: entry for folder, info in self.infos.items() for address, entry in _listed(folder, info)}
+    def _listings(self) -> dict[tuple[str, str], dict[str, Any]]:
+        places = ((public(folder), info) for folder, info in self.infos.items())
+        return {(place, entry["url"]): entry for place, info in places for entry in _listed(info)}
 
 
 def open_dataset(addresses: Addresses, base: Path = Path()) -> Dataset:
@@ -62,20 +64,29 @@ def open_dataset(addresses: Addresses, base: Path = Path()) -> Dataset:
 def find_dataset(addresses: Addresses, base: Path = Path()) -> Dataset:
     """A dataset in whatever state it is."""
     dataset = Dataset([], {}, [])
+    folders: dict[str, str] = {}  # By public address: each shard's URL may have a signature of its own.
     for address in as_list(addresses):
-        folder = os.path.realpath(base / os.path.expanduser(address))
-        info = read_info(Path(folder)) if os.path.isdir(folder) else {}
+        folder = "" if address.startswith(PIPE) else resolved(address, base)
+        info = read_info(folder) if _may_be_folder(folder) else {}
         shards = find_shards(address, base, may_be_empty=is_ours(info))
         if info:
-            dataset.infos[folder] = info
-            found = {shard.address for shard in shards}
-            dataset.missing += (listed for listed, _ in _listed(folder, info) if listed not in found)
-        for folder in dict.fromkeys(shard.folder for shard in shards if not shard.is_pipe):
-            if folder not in dataset.infos:
-                dataset.infos[folder] = read_info(Path(folder))
-        dataset.shards += shards
+            dataset.infos[folders.setdefault(public(folder), folder)] = info
+            found = {split(shard.address)[1] for shard in shards}
+            dataset.missing += (public(join(folder, it["url"])) for it in _listed(info) if it["url"] not in found)
+        for shard in shards:
+            if not shard.is_pipe:
+                if (folder := folders.setdefault(shard.place, shard.folder)) not in dataset.infos:
+                    dataset.infos[folder] = read_info(folder)
+                shard = shard if folder == shard.folder else replace(shard, folder=folder)
+            dataset.shards.append(shard)
     return dataset
 
 
-def _listed(folder: str, info: Info) -> list[tuple[str, dict[str, Any]]]:
-    return [(os.path.join(folder, entry["url"]), entry) for entry in info.get("shardlist", [])] if is_ours(info) else []
+def _may_be_folder(address: str) -> bool:
+    if not is_remote(address):
+        return os.path.isdir(address)
+    return not (among_names([split(address)[1]]) or {"{", "*"} & set(public(address)))
+
+
+def _listed(info: Info) -> list[dict[str, Any]]:
+    return list(info.get("shardlist", [])) if is_ours(info) else []

@@ -8,17 +8,29 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from wdsproc.errors import UsageError
 
 _BUFFER_BYTES = 1 << 16
 
 
+class Stamp(NamedTuple):
+    """What stands for a file's content while it stays the same."""
+
+    size: int
+    version: int | str  # Its time or its ETag; empty if nothing tells.
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> "Stamp":
+        return cls(status.st_size, status.st_mtime_ns)
+
+
 class PendingFile:
     """A file under a temporary name. Leaving its `with` block unpublished removes it."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, is_durable: bool = True) -> None:
+        self._is_durable = is_durable
         folder.mkdir(parents=True, exist_ok=True)
         self.path = folder / f".{secrets.token_hex(8)}.tmp"
         self._file = io.BufferedWriter(io.FileIO(self.path, "x"), _BUFFER_BYTES)
@@ -34,7 +46,8 @@ class PendingFile:
         """Put the content on disk and close the file."""
         if not self._file.closed:
             self._file.flush()
-            os.fsync(self._file.fileno())
+            if self._is_durable:
+                os.fsync(self._file.fileno())
             self._file.close()
 
     def publish(self, target: Path) -> None:
@@ -79,10 +92,19 @@ def read_text(path: Path) -> str:
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
+    return parse_json_object(read_text(path), path)
+
+
+def parse_json_object(data: str | bytes, where: object) -> dict[str, Any]:
     try:
-        content = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise UsageError(f"{path} is not valid JSON: {error}") from None
+        content = json.loads(data)
+    except ValueError as error:
+        raise UsageError(f"{where} is not valid JSON: {error}") from None
     if not isinstance(content, dict):
-        raise UsageError(f"{path} must hold a JSON object")
+        raise UsageError(f"{where} must hold a JSON object")
     return content
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "wdsproc"
+    return Path(os.environ.get("WDSPROC_CACHE") or default).expanduser()

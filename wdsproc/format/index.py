@@ -1,11 +1,11 @@
 """Where every sample of one shard lies."""
 
+import io
 import json
 from array import array
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
-from pathlib import Path
 
 import numpy as np
 import xxhash
@@ -13,6 +13,7 @@ import xxhash
 from wdsproc.format.files import PendingFile
 from wdsproc.format.sample import Sample
 from wdsproc.format.sources import Source
+from wdsproc.format.tar_header import read_entry
 
 
 @dataclass
@@ -49,31 +50,36 @@ class ShardIndex:
         columns = self.spans[first : first + len(fields)].T.tolist()
         return Sample(self.keys[position], fields, (source,) * len(fields), *columns)
 
-    def save(self, path: Path, digest: str, temporary_folder: Path) -> None:
+    def write(self, file: PendingFile, digest: str) -> None:
         """Two lines of JSON, then the spans. The first line ties it to the shard that has this digest."""
         text = json.dumps([self.keys, self.layouts, self.layout_of, self.skipped, self.spans.dtype.str]).encode()
         spans = self.spans.reshape(-1).view(np.uint8).data
-        with PendingFile(temporary_folder) as file:
-            file.write(json.dumps([digest, _checksum(text, spans)]).encode() + b"\n" + text + b"\n")
-            file.write(spans)
-            file.publish(path)
+        file.write(_proof(digest, text, spans) + text + b"\n")
+        file.write(spans)
 
     @classmethod
-    def load(cls, path: Path, digest: str) -> "ShardIndex | None":
-        """The stored index, unless it is missing, damaged or another shard's."""
-        try:
-            with path.open("rb") as file:
-                proof, text, spans = json.loads(file.readline()), file.readline().rstrip(b"\n"), file.read()
-        except (OSError, ValueError):
-            return None
-        if proof != [digest, _checksum(text, spans)]:
+    def parse(cls, data: bytes, digest: str) -> "ShardIndex | None":
+        """A stored index, unless it is damaged or another shard's."""
+        stream = io.BytesIO(data)
+        proof, text, spans = stream.readline(), stream.readline().rstrip(b"\n"), memoryview(data)[stream.tell() :]
+        if proof != _proof(digest, text, spans):
             return None
         keys, layouts, layout_of, skipped, dtype = json.loads(text)
         return cls(keys, list(map(tuple, layouts)), layout_of, np.frombuffer(spans, dtype).reshape(-1, 3), skipped)
 
+    def describes(self, source: Source) -> bool:
+        """Shards often have equal sizes, so one that was copied over another would pass for it by size alone."""
+        for position in (0, len(self) - 1):
+            sample = self.sample(position, source)
+            entry = read_entry(source, sample.offsets[-1] - sample.headers[-1])
+            name = f"{sample.key}.{sample.fields[-1]}".encode(errors="surrogateescape")
+            if entry is None or (entry.name, entry.size) != (name, sample.sizes[-1]):
+                return False
+        return True
 
-def _checksum(text: bytes, spans: bytes | memoryview) -> str:
-    return xxhash.xxh3_64_hexdigest(text) + xxhash.xxh3_64_hexdigest(spans)
+
+def _proof(digest: str, text: bytes, spans: memoryview) -> bytes:
+    return json.dumps([digest, xxhash.xxh3_64_hexdigest(text) + xxhash.xxh3_64_hexdigest(spans)]).encode() + b"\n"
 
 
 class IndexBuilder:

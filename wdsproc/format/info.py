@@ -3,11 +3,12 @@
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from wdsproc.errors import UsageError, WdsprocError
-from wdsproc.format.files import read_json_object
+from wdsproc.format.addresses import Address
+from wdsproc.format.files import parse_json_object
+from wdsproc.format.folders import Folder
 from wdsproc.format.selectors import Selector
 
 INFO_NAME = "dataset_info.json"
@@ -46,12 +47,13 @@ def add_specs(total: dict[str, FieldSpec], more: Mapping[str, FieldSpec]) -> Non
         total[field] = total[field] + spec if field in total else spec
 
 
-def read_info(folder: Path) -> Info:
+def read_info(folder: Address) -> Info:
     """The folder's file, or nothing if it has none."""
-    path = folder / INFO_NAME
-    info = read_json_object(path) if path.exists() else {}
+    place = Folder.at(folder)
+    data = place.read(INFO_NAME)
+    info = {} if data is None else parse_json_object(data, place.address_of(INFO_NAME))
     if is_ours(info):
-        check_format_version(info["format_version"], path)
+        check_format_version(info["format_version"], place.address_of(INFO_NAME))
     return info
 
 
@@ -63,12 +65,12 @@ def is_unfinished(info: Info) -> bool:
     return is_ours(info) and not info["complete"]
 
 
-def check_format_version(version: int, path: Path) -> None:
+def check_format_version(version: int, path: Address) -> None:
     if version > FORMAT_VERSION:
         raise UsageError(f"{path} has format version {version}, and this wdsproc reads {FORMAT_VERSION}. Upgrade it")
 
 
-def require_finished(info: Info, folder: Path | str) -> None:
+def require_finished(info: Info, folder: Address) -> None:
     if is_unfinished(info):
         raise WdsprocError(
             f"{folder} is unfinished: the command that writes it is still running, or was stopped. "

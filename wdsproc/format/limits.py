@@ -34,6 +34,7 @@ IMAGE_PIXELS = Limit("WDSPROC_MAX_IMAGE_PIXELS", 1 << 27, "pixels")
 SEQUENCE_BYTES = Limit("WDSPROC_MAX_SEQUENCE_BYTES", 4 << 30, "bytes")
 HEADER_BYTES = Limit("WDSPROC_MAX_HEADER_BYTES", 1 << 20, "bytes")
 SPOOLED_BYTES = Limit("WDSPROC_MAX_SPOOLED_BYTES", 128 << 30, "bytes")
+RETRIES = Limit("WDSPROC_RETRIES", 6, "retries")
 
 
 def sample_limits() -> list[int]:

@@ -1,60 +1,70 @@
-"""From what a user names (a folder, file, glob, brace pattern or pipe) to a list of shards."""
+"""From what a user names (a folder, file, glob, brace pattern, URL or pipe) to a list of shards."""
 
 import glob
 import os
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import braceexpand
 import xxhash
 
 from wdsproc.errors import UsageError, name_some
+from wdsproc.format import addresses, remote
+from wdsproc.format.addresses import PIPE, is_http, is_remote, local_path, public
+from wdsproc.format.files import Stamp
+from wdsproc.format.folders import Folder
+from wdsproc.format.info import is_ours, read_info
 from wdsproc.format.sample import numeric_order
-
-PIPE = "pipe:"
-Address = str | os.PathLike[str]
-Addresses = Address | Sequence[Address]
 
 _SUFFIXES = r"\.(?:tar(?:\.gz|\.bz2|\.xz)?|tgz|tbz2?|txz)"
 _SHARD_SUFFIX = re.compile(_SUFFIXES + "$", re.IGNORECASE)
 _SHARD_IN_COMMAND = re.compile(rf"""([^/\s'"=<>|;]+?){_SUFFIXES}\b""", re.IGNORECASE)
-_URL = re.compile(r"[a-z][a-z0-9+]*(://|::)", re.IGNORECASE)
+_MAGIC = re.compile(r"[*?]|\[.+\]")
+_LISTED_FROM = 8  # For more shards of one folder than this, one listing is cheaper than a request each.
 
 
 @dataclass(frozen=True, slots=True)
 class ShardLocation:
-    address: str  # An absolute path, or `pipe:` and a command.
+    address: str = field(repr=False)  # An absolute path, a URL, or `pipe:` and a command.
     stem: str
-    folder: str  # Where the file lies, or where the command runs.
-    size: int = 0
-    mtime_ns: int = 0
+    folder: str = field(repr=False)  # Where the file lies, or where the command runs.
+    stamp: Stamp = Stamp(0, 0)  # noqa: RUF009
+
+    @classmethod
+    def of(cls, folder: str, name: str, stamp: Stamp) -> "ShardLocation":
+        return cls(addresses.join(folder, name), _SHARD_SUFFIX.sub("", name), folder, stamp)
+
+    @property
+    def size(self) -> int:
+        return self.stamp.size
 
     @property
     def is_pipe(self) -> bool:
         return self.address.startswith(PIPE)
 
     @property
+    def is_read_remotely(self) -> bool:
+        """And not from a local copy."""
+        return is_remote(self.address) and not self.address.startswith(addresses.CACHED)
+
+    @property
     def place(self) -> str:
         """Where the shard comes from. A command is hashed, because it may hold a secret."""
-        return PIPE + _short_hash(self.address) if self.is_pipe else self.folder
+        return PIPE + _short_hash(self.address) if self.is_pipe else public(self.folder)
 
     def __str__(self) -> str:
-        return f"{self.stem} (from a pipe)" if self.is_pipe else self.address
-
-
-def as_list(addresses: Addresses) -> list[str]:
-    listed = [addresses] if isinstance(addresses, str | os.PathLike) else list(addresses)
-    if not listed:
-        raise UsageError("the list of shards is empty")
-    return [os.fspath(address) for address in listed]
+        return f"{self.stem} (from a pipe)" if self.is_pipe else public(self.address)
 
 
 def find_shards(address: str, base: Path = Path(), may_be_empty: bool = False) -> list[ShardLocation]:
     """The shards at one address, a folder's or a glob's in numeric order. Paths are relative to `base`."""
     if address.startswith(PIPE):
         return [_pipe(command, base.absolute()) for command in _expand_braces(address)]
+    if is_remote(address):
+        return _find_remote(address, may_be_empty)
     path = local_path(address, base)
     # What exists is taken literally, so a folder's name may hold brackets and braces.
     root = next(parent for parent in (path, *path.parents) if os.path.exists(parent))
@@ -74,24 +84,18 @@ def find_shards(address: str, base: Path = Path(), may_be_empty: bool = False) -
 
 def shard_names(folder: Path) -> list[str]:
     """The visible files in a folder that are named like shards."""
-    names = (name for name in os.listdir(folder) if not name.startswith(".") and _SHARD_SUFFIX.search(name))
-    return sorted(names, key=numeric_order)
+    return among_names(os.listdir(folder))
+
+
+def among_names(names: Iterable[str]) -> list[str]:
+    return sorted(
+        (name for name in names if not name.startswith(".") and _SHARD_SUFFIX.search(name)), key=numeric_order
+    )
 
 
 def split_names(folder: Path) -> list[str]:
     """The folders in a folder that hold shards."""
     return sorted(inner.name for inner in folder.glob("[!.]*/") if os.access(inner, os.R_OK) and shard_names(inner))
-
-
-def local_path(address: Address, base: Path = Path()) -> Path:
-    """An address that must be on this machine, made absolute."""
-    text = os.fspath(address)
-    if text.startswith(PIPE) or _URL.match(text):
-        raise UsageError(
-            f"a local path is needed, not a {text.partition(':')[0]}: address. "
-            "To read remote shards, use a pipe such as 'pipe:curl -fsSL https://host/shard-{000..099}.tar'"
-        )
-    return (base / os.path.expanduser(text)).absolute()
 
 
 def _expand_braces(pattern: str) -> list[str]:
@@ -126,7 +130,53 @@ def _file(folder: str, name: str) -> ShardLocation:
         status = os.stat(address)
     except OSError as error:
         raise UsageError(f"cannot read {address}: {error.strerror}") from None
-    return ShardLocation(address, _SHARD_SUFFIX.sub("", name), folder, status.st_size, status.st_mtime_ns)
+    return ShardLocation.of(folder, name, Stamp.of(status))
+
+
+def _find_remote(address: str, may_be_empty: bool) -> list[ShardLocation]:
+    patterns = [addresses.resolved(pattern) for pattern in _expand_braces(address)]
+    folders = Counter(addresses.split(pattern)[0] for pattern in patterns)
+    many = [folder for folder, count in folders.items() if count > _LISTED_FROM and not is_http(folder)]
+    listings = dict(zip(many, remote.together(remote.list_folder, many), strict=True))
+
+    def from_listing(pattern: str) -> list[ShardLocation]:
+        folder, name = addresses.split(pattern)
+        stamp = listings.get(folder, {}).get(name)
+        return [ShardLocation.of(folder, name, stamp)] if stamp else []
+
+    found = {pattern: from_listing(pattern) for pattern in patterns}
+    others = [pattern for pattern in patterns if not found[pattern]]
+    found.update(zip(others, remote.together(_remote_at, others), strict=True))
+    if (missing := [pattern for pattern in patterns if not found[pattern]]) and not may_be_empty:
+        inside = Folder.at(missing[0]).entries()
+        splits = sorted(name for name, stamp in inside.items() if stamp is None and not name.startswith("."))
+        hint = f". It has these folders: {name_some(splits)}" if splits else ""
+        web_hint = ". A web server lists nothing, so name the shards, as in shard-{000..099}.tar" * is_http(address)
+        raise UsageError(f"no shard matches {name_some(missing)}{hint}{web_hint}")
+    return [shard for pattern in patterns for shard in found[pattern]]
+
+
+def _remote_at(pattern: str) -> list[ShardLocation]:
+    folder, name = addresses.split(pattern)
+    if _SHARD_SUFFIX.search(name) and (stamp := remote.stat(pattern)):
+        return [ShardLocation(pattern, _SHARD_SUFFIX.sub("", name), folder, stamp)]
+    if is_http(pattern):
+        info = {} if _SHARD_SUFFIX.search(name) else read_info(pattern)
+        names = [entry["url"] for entry in info.get("shardlist", [])] if is_ours(info) else []
+        stamps = remote.together(Folder.at(pattern).stat, names)
+        return [ShardLocation.of(pattern, name, stamp) for name, stamp in zip(names, stamps, strict=True) if stamp]
+    # What exists is taken literally, as on a local disk.
+    if (shards := _in_listing(pattern, remote.list_folder(pattern))) or not _MAGIC.search(pattern):
+        return shards
+    for match, stamp in sorted(remote.glob(pattern).items(), key=lambda pair: numeric_order(pair[0])):
+        folder, name = addresses.split(match)
+        if not name.startswith("."):
+            shards += _in_listing(folder, {name: stamp}) if stamp else _in_listing(match, remote.list_folder(match))
+    return shards
+
+
+def _in_listing(folder: str, entries: Mapping[str, Stamp | None]) -> list[ShardLocation]:
+    return [ShardLocation.of(folder, name, stamp) for name in among_names(entries) if (stamp := entries[name])]
 
 
 def _pipe(address: str, base: Path) -> ShardLocation:

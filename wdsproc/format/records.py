@@ -4,16 +4,20 @@ import json
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from wdsproc.format.files import Stamp
 from wdsproc.format.info import FieldSpec
 
 
 @dataclass(frozen=True, slots=True)
 class FileIdentity:
-    """A file's content, and the size and time that stand for it while they stay the same."""
+    """A file's content, and the stamp that stands for it while it stays the same."""
 
     size: int
-    mtime_ns: int
+    version: int | str
     digest: str
+
+    def has(self, stamp: Stamp) -> bool:
+        return (self.size, self.version) == stamp and self.version != ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,7 +89,6 @@ class RunState:
     pending: list[str] = field(default_factory=list)
     started_at: float = 0.0
     forced: dict[str, float] = field(default_factory=dict)  # Records that --force has yet to replace: `finished_at`.
-    failures: dict[str, str] = field(default_factory=dict)  # By stem.
 
 
 def _as_dict(value: Any) -> dict[str, Any]:

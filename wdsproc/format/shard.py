@@ -12,12 +12,18 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
+import xxhash
+
 from wdsproc.errors import SampleError, ShardError
+from wdsproc.format import remote
+from wdsproc.format.addresses import PIPE, is_remote
+from wdsproc.format.files import Stamp
 from wdsproc.format.grouping import scan_index
 from wdsproc.format.index import ShardIndex
-from wdsproc.format.locations import PIPE, ShardLocation
+from wdsproc.format.locations import ShardLocation
+from wdsproc.format.remote_sources import cached_copy, download
 from wdsproc.format.sample import Sample
-from wdsproc.format.sources import CHUNK, FileSource, HashingSource, Source, SourceStream, SpooledSource
+from wdsproc.format.sources import CHUNK, FileSource, HashingSource, Source, SourceStream, SpooledSource, digest_of_file
 
 _DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
     rb"\x1f\x8b\x08": gzip.open,
@@ -27,14 +33,18 @@ _DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
 
 
 class OpenShard:
-    """`source` reads the tar. A compressed or piped shard is copied to `scratch` as it is read."""
+    """`source` reads the tar. A compressed, piped or remote shard is copied to `scratch` as it is read."""
 
     def __init__(self, location: ShardLocation, scratch: Path | None = None) -> None:
         self.location = location
-        self._stored: FileSource | SpooledSource = (
-            SpooledSource(_command_output(location), scratch) if location.is_pipe else FileSource(location.address)
-        )
-        self.stamp = self._current_stamp()
+        self._stored: FileSource | SpooledSource
+        self._is_download = location.is_read_remotely
+        if location.is_pipe or self._is_download:
+            chunks = download(location.address, location.size) if self._is_download else _command_output(location)
+            self._stored = SpooledSource(chunks, scratch)
+        else:
+            self._stored = FileSource(local_copy(location))
+        self.stamp = location.stamp if self._is_download else self._current_stamp()
         self._hashing = HashingSource(self._stored)
         self.source = self._stored
         beginning = self._stored.read(0, 10)
@@ -60,8 +70,12 @@ class OpenShard:
         if self._current_stamp() != self.stamp:
             raise ShardError("the file changed while it was being read")
 
-    def _current_stamp(self) -> tuple[int, int]:
-        return self._stored.stamp() if isinstance(self._stored, FileSource) else (0, 0)
+    def _current_stamp(self) -> Stamp:
+        if self._is_download:
+            return remote.stat(self.location.address) or Stamp(-1, 0)
+        if isinstance(self._stored, FileSource) and not is_remote(self.location.address):
+            return self._stored.stamp()
+        return self.location.stamp
 
     def close(self) -> None:
         self.source.close()
@@ -72,6 +86,20 @@ class OpenShard:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def local_copy(location: ShardLocation) -> str | Path:
+    """The path of a shard that is local, or whose address asks for a local copy."""
+    return cached_copy(location.address, location.stamp) if is_remote(location.address) else location.address
+
+
+def digest_of_shard(location: ShardLocation) -> str:
+    if not is_remote(location.address):
+        return digest_of_file(location.address)
+    digest = xxhash.xxh3_128()
+    for piece in download(location.address, location.size):
+        digest.update(piece)
+    return digest.hexdigest()
 
 
 @contextmanager

@@ -13,6 +13,7 @@ import xxhash
 
 from wdsproc.errors import ShardError
 from wdsproc.format import limits
+from wdsproc.format.files import Stamp
 
 CHUNK = 1 << 20
 
@@ -40,10 +41,9 @@ class FileSource:
     def read(self, offset: int, size: int) -> bytes:
         return _read_range(self._descriptor, offset, size)
 
-    def stamp(self) -> tuple[int, int]:
+    def stamp(self) -> Stamp:
         """The size and modification time that the open file has now."""
-        status = os.fstat(self._descriptor)
-        return status.st_size, status.st_mtime_ns
+        return Stamp.of(os.fstat(self._descriptor))
 
 
 class PathSource:

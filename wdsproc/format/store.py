@@ -3,74 +3,139 @@
 import errno
 import fcntl
 import json
-import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+import os
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from wdsproc.errors import UsageError, WdsprocError, name_some
-from wdsproc.format.files import PendingFile, read_json_object, write_whole
+from wdsproc.errors import UsageError, WdsprocError, name_some, redact
+from wdsproc.format import addresses
+from wdsproc.format.files import PendingFile, parse_json_object
+from wdsproc.format.folders import Folder
 from wdsproc.format.index import ShardIndex
 from wdsproc.format.info import FORMAT_VERSION, INFO_NAME, Info, check_format_version, encode_info
-from wdsproc.format.records import Note, Record, RunState, json_line
+from wdsproc.format.ledger import Ledger
+from wdsproc.format.records import Note, RunState, json_line
 
 HIDDEN = ".wdsproc"
+_STATE, _PARTS, _TEMPORARY = (f"{HIDDEN}/{name}" for name in ("run.json", "parts.json", "tmp"))
 _NO_LOCKS_HERE = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
-@dataclass(frozen=True)
 class Store:
-    path: Path
+    """`part` names a writer that shares the folder with others."""
 
-    def shard_path(self, stem: str) -> Path:
-        return self.path / f"{stem}.tar"
-
-    def index_path(self, stem: str) -> Path:
-        return self.path / HIDDEN / "indexes" / f"{stem}.index"
-
-    def rejects_path(self, stem: str) -> Path:
-        """A tar of the rejected samples' members, under a name that no reader takes for a shard."""
-        return self.path / HIDDEN / "rejects" / f"{stem}.members"
-
-    @property
-    def temporary_folder(self) -> Path:
-        return self.path / HIDDEN / "tmp"
-
-    def new_file(self) -> PendingFile:
-        return PendingFile(self.temporary_folder)
+    def __init__(self, address: addresses.Address, part: str | None = None, scratch: Path | None = None) -> None:
+        self.folder = Folder.at(address, f"{_TEMPORARY}/{part}" if part else _TEMPORARY, scratch)
+        self.ledger, self._part = Ledger(self.folder), part
+        self.is_remote = addresses.is_remote(self.folder.address)
+        self.path = addresses.public(self.folder.address) if self.is_remote else Path(address)
 
     def write_info(self, info: Info) -> None:
-        self._write(self.path / INFO_NAME, encode_info(info))
+        self.folder.update(INFO_NAME, encode_info(info))
+
+    def read_index(self, stem: str, digest: str) -> ShardIndex | None:
+        return ShardIndex.parse(self.folder.read(_index_name(stem)) or b"", digest)
 
     def write_index(self, stem: str, index: ShardIndex, digest: str) -> None:
-        index.save(self.index_path(stem), digest, self.temporary_folder)
+        with self.folder.new_file() as file:
+            index.write(file, digest)
+            self.folder.publish(file, _index_name(stem))
+
+    def write_rejects(self, stem: str, tar: PendingFile | None) -> None:
+        if tar:
+            self.folder.publish(tar, _rejects_name(stem))
+        else:
+            self.folder.remove([_rejects_name(stem)])
 
     def remove_shard(self, stem: str) -> None:
-        for path in (self.shard_path(stem), self.index_path(stem), self.rejects_path(stem), self._notes_path(stem)):
-            path.unlink(missing_ok=True)
+        self.folder.remove([shard_name(stem), _index_name(stem), _rejects_name(stem), _notes_name(stem)])
 
     def remove_temporary_files(self) -> None:
-        shutil.rmtree(self.temporary_folder, ignore_errors=True)
+        self.folder.remove_folder(self.folder.staging)
 
-    def require_empty(self) -> None:
+    def require_empty(self, names: Collection[str] | None = None) -> None:
         """Refuse a folder that holds files which are not ours to replace."""
-        if self.path.exists() and not self.path.is_dir():
+        if not self.is_remote and os.path.isfile(self.path):
             raise UsageError(f"the output {self.path} is a file. Name a folder")
-        if names := sorted(path.name for path in self.path.glob("[!.]*") if path.name != "lost+found"):
+        names = self.folder.entries() if names is None else names
+        if visible := sorted(name for name in names if not name.startswith(".") and name != "lost+found"):
             raise UsageError(
-                f"the output folder {self.path} already holds other files: {name_some(names)}. "
+                f"the output folder {self.path} already holds other files: {name_some(visible)}. "
                 "Name a new or empty folder"
             )
 
     @contextmanager
     def lock(self) -> Iterator[None]:
-        """Keep other writers out. The system releases the lock when its process dies, however it dies."""
-        (self.path / HIDDEN).mkdir(parents=True, exist_ok=True)
-        with (self.path / HIDDEN / "lock").open("ab") as file:
+        """Keep other writers out, except other parts. An object store has no locks."""
+        with ExitStack() as held:
+            if not self.is_remote:
+                held.enter_context(self._flock("lock", fcntl.LOCK_SH if self._part else fcntl.LOCK_EX))
+                if self._part:
+                    held.enter_context(self._flock(f"locks/{self._part}", fcntl.LOCK_EX))
+            yield
+
+    def read_state(self) -> RunState | None:
+        """None unless `wdsproc run` has written here."""
+        if (stored := self._read_json(_STATE)) is None:
+            return None
+        check_format_version(stored.get("format_version", FORMAT_VERSION), self.folder.address_of(_STATE))
+        return RunState(**stored)
+
+    def write_state(self, state: RunState) -> None:
+        self.folder.update(_STATE, json_line(state))
+
+    def claim_for_parts(self, recipe: dict[str, Any], replace: bool = False) -> dict[str, Any]:
+        """What the parts run: this recipe, unless an earlier part of the unfinished dataset has said otherwise."""
+        (self.folder.update if replace else self.folder.create)(_PARTS, json_line(recipe))
+        return self._read_json(_PARTS) or recipe
+
+    def forget_parts(self) -> None:
+        self.folder.remove([_PARTS] if self.folder.stat(_PARTS) else [])
+
+    def failed_stems(self) -> list[str]:
+        return [name.removesuffix(".txt") for name in self.folder.entries(f"{HIDDEN}/failures")]
+
+    def read_failure(self, stem: str) -> str:
+        return (self.folder.read(f"{HIDDEN}/failures/{stem}.txt") or b"").decode()
+
+    def write_failure(self, stem: str, message: str) -> None:
+        self.folder.write(f"{HIDDEN}/failures/{stem}.txt", redact(message).encode(errors="backslashreplace"))
+
+    def forget_failures(self) -> None:
+        self.folder.remove_folder(f"{HIDDEN}/failures")
+
+    def read_notes(self, stem: str) -> list[Note]:
+        return [Note(**json.loads(line)) for line in (self.folder.read(_notes_name(stem)) or b"").splitlines()]
+
+    def write_notes(self, stem: str, notes: list[Note]) -> None:
+        if notes:
+            self.folder.write(_notes_name(stem), b"".join(map(json_line, notes)))
+        else:
+            self.folder.remove([_notes_name(stem)])
+
+    def read_constants(self, step_key: str) -> dict[str, Any]:
+        return self._read_json(f"{HIDDEN}/constants/{step_key}.json") or {}
+
+    def write_constants(self, step_key: str, constants: dict[str, Any]) -> None:
+        self.folder.update(f"{HIDDEN}/constants/{step_key}.json", json_line(constants))
+
+    def keep_constants_of(self, step_keys: Iterable[str]) -> None:
+        others = self.folder.entries(f"{HIDDEN}/constants").keys() - {f"{key}.json" for key in step_keys}
+        self.folder.remove(f"{HIDDEN}/constants/{name}" for name in others)
+
+    def _read_json(self, name: str) -> dict[str, Any] | None:
+        data = self.folder.read(name)
+        return None if data is None else parse_json_object(data, self.folder.address_of(name))
+
+    @contextmanager
+    def _flock(self, name: str, kind: int) -> Iterator[None]:
+        """The system releases it when its process dies, however it dies."""
+        (path := Path(self.path, HIDDEN, name)).parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a+b") as file:
             try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(file, kind | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise WdsprocError(f"another run is writing to {self.path}. Wait for it to end, or stop it") from None
             except OSError as error:
@@ -78,83 +143,19 @@ class Store:
                     raise
             yield
 
-    def read_state(self) -> RunState | None:
-        """None unless `wdsproc run` has written here."""
-        path = self.path / HIDDEN / "run.json"
-        if not path.is_file():
-            return None
-        stored = read_json_object(path)
-        check_format_version(stored.get("format_version", FORMAT_VERSION), path)
-        return RunState(**stored)
 
-    def write_state(self, state: RunState) -> None:
-        self._write(self.path / HIDDEN / "run.json", json_line(state))
-
-    def read_records(self) -> dict[str, Record | None]:
-        """By stem: the manifest, overlaid with newer records. None marks a shard that must be made again."""
-        records: dict[str, Record | None] = {}
-        if self._manifest.exists():
-            with self._manifest.open("rb") as lines:
-                records.update((record.stem, record) for line in lines if (record := _parse_record(line)))
-        for path in self._records.glob("*.json"):
-            records[path.stem] = _parse_record(path.read_bytes())
-        return records
-
-    def write_record(self, record: Record) -> None:
-        self._write(self._records / f"{record.stem}.json", json_line(record))
-
-    def forget_record(self, stem: str) -> None:
-        """Deleting the record's file would not do: the manifest may hold an older one."""
-        self._write(self._records / f"{stem}.json", json_line(None))
-
-    def fold_records(self, records: Iterable[Record]) -> None:
-        """Make these the only records, in one file."""
-        self._write(self._manifest, b"".join(map(json_line, records)))
-        shutil.rmtree(self._records, ignore_errors=True)
-
-    def read_notes(self, stem: str) -> list[Note]:
-        path = self._notes_path(stem)
-        return [Note(**json.loads(line)) for line in path.read_bytes().splitlines()] if path.exists() else []
-
-    def write_notes(self, stem: str, notes: list[Note]) -> None:
-        if notes:
-            self._write(self._notes_path(stem), b"".join(map(json_line, notes)))
-        else:
-            self._notes_path(stem).unlink(missing_ok=True)
-
-    def read_constants(self, step_key: str) -> dict[str, Any]:
-        path = self._constants / f"{step_key}.json"
-        return read_json_object(path) if path.exists() else {}
-
-    def write_constants(self, step_key: str, constants: dict[str, Any]) -> None:
-        self._write(self._constants / f"{step_key}.json", json_line(constants))
-
-    def keep_constants_of(self, step_keys: Iterable[str]) -> None:
-        for path in set(self._constants.glob("*.json")) - {self._constants / f"{key}.json" for key in step_keys}:
-            path.unlink()
-
-    def _write(self, target: Path, data: bytes) -> None:
-        write_whole(target, data, self.temporary_folder)
-
-    def _notes_path(self, stem: str) -> Path:
-        return self.path / HIDDEN / "notes" / f"{stem}.jsonl"
-
-    @property
-    def _records(self) -> Path:
-        return self.path / HIDDEN / "records"
-
-    @property
-    def _constants(self) -> Path:
-        return self.path / HIDDEN / "constants"
-
-    @property
-    def _manifest(self) -> Path:
-        return self.path / HIDDEN / "manifest.jsonl"
+def shard_name(stem: str) -> str:
+    return f"{stem}.tar"
 
 
-def _parse_record(line: bytes) -> Record | None:
-    """A record that cannot be read proves nothing, and its shard is made again."""
-    try:
-        return Record.from_json(json.loads(line))
-    except (ValueError, KeyError, TypeError):
-        return None
+def _index_name(stem: str) -> str:
+    return f"{HIDDEN}/indexes/{stem}.index"
+
+
+def _rejects_name(stem: str) -> str:
+    """A tar of the rejected samples' members, under a name that no reader takes for a shard."""
+    return f"{HIDDEN}/rejects/{stem}.members"
+
+
+def _notes_name(stem: str) -> str:
+    return f"{HIDDEN}/notes/{stem}.jsonl"

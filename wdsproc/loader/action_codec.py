@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from wdsproc.errors import SampleError, UsageError
+from wdsproc.format.addresses import Addresses
 from wdsproc.format.dataset import open_dataset
 from wdsproc.format.info import step_named
-from wdsproc.format.locations import Addresses
 from wdsproc.format.shard import naming
 from wdsproc.models.actions import unwrap
 from wdsproc.steps.actions_encoder import ActionsEncoder

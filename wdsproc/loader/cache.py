@@ -4,23 +4,26 @@ import fcntl
 import json
 import os
 from contextlib import suppress
-from pathlib import Path
 
 import xxhash
 
 from wdsproc.errors import ShardError
-from wdsproc.format.files import PendingFile, write_whole
+from wdsproc.format.addresses import public
+from wdsproc.format.files import PendingFile, cache_folder, write_whole
 from wdsproc.format.index import ShardIndex
 from wdsproc.format.locations import ShardLocation
-from wdsproc.format.shard import OpenShard
-from wdsproc.format.sources import CHUNK, FileSource
+from wdsproc.format.remote_sources import RemoteSource
+from wdsproc.format.shard import OpenShard, local_copy
+from wdsproc.format.sources import CHUNK, FileSource, Source
 
 CHANGED = "the shard has changed since the dataset was opened. Open it again once nothing is writing to it"
 
 
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "wdsproc"
-    return Path(os.environ.get("WDSPROC_CACHE") or default).expanduser()
+def source_of(location: ShardLocation) -> Source:
+    """For reading at any offset."""
+    if location.is_read_remotely:
+        return RemoteSource(location.address, location.size)
+    return FileSource(local_copy(location))
 
 
 class CachedShard:
@@ -28,7 +31,7 @@ class CachedShard:
 
     def __init__(self, location: ShardLocation) -> None:
         self._location = location
-        name = xxhash.xxh3_128_hexdigest(os.fsencode(f"{location.address} {location.size} {location.mtime_ns}"))
+        name = xxhash.xxh3_128_hexdigest(os.fsencode(f"{public(location.address)} {location.stamp}"))
         self._folder = cache_folder() / "shards"
         self._summary, self._index, self._tar, self._lock = (
             self._folder / f"{name}.{part}" for part in ("json", "index", "unpacked", "lock")
@@ -52,17 +55,17 @@ class CachedShard:
                 fcntl.flock(lock, fcntl.LOCK_EX)
             return self.summary() or self._build()
 
-    def open(self) -> tuple[FileSource, ShardIndex, str]:
+    def open(self) -> tuple[Source, ShardIndex, str]:
         _, digest = self.ensure()
-        if (index := ShardIndex.load(self._index, digest)) is None:
+        if (index := ShardIndex.parse(self._index.read_bytes(), digest)) is None:
             self._summary.unlink(missing_ok=True)
             return self.open()
-        return FileSource(self._tar if self._tar.exists() else self._location.address), index, digest
+        return FileSource(self._tar) if self._tar.exists() else source_of(self._location), index, digest
 
     def _build(self) -> tuple[int, str]:
         with OpenShard(self._location, self._folder) as shard:
             index, digest = shard.scan(), shard.digest()
-            if shard.stamp != (self._location.size, self._location.mtime_ns):
+            if shard.stamp != self._location.stamp:
                 raise ShardError(CHANGED)
             if shard.is_compressed:
                 with PendingFile(self._folder) as file:
@@ -72,6 +75,8 @@ class CachedShard:
                         offset += len(chunk)
                     file.publish(self._tar)
             shard.check_unchanged()
-        index.save(self._index, digest, self._folder)
+        with PendingFile(self._folder) as file:
+            index.write(file, digest)
+            file.publish(self._index)
         write_whole(self._summary, json.dumps([len(index), digest, shard.is_compressed]).encode(), self._folder)
         return len(index), digest

@@ -1,24 +1,28 @@
 """Find a sample by its number or its key. Shards are opened on demand, and only a few stay open."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import xxhash
 from cachetools import LRUCache
 
 from wdsproc.errors import UsageError, name_some
+from wdsproc.format.addresses import is_remote
+from wdsproc.format.remote import together
 from wdsproc.loader.join import JoinedShard, ShardReader
 from wdsproc.loader.shards import count_samples
 from wdsproc.terminal import count, warn
 
 OPEN_SHARDS = 64
+_Result = TypeVar("_Result")
 
 
 class Catalog:
     def __init__(self, shards: Sequence[JoinedShard]) -> None:
         self.shards = shards
+        self.is_remote = any(is_remote(it.location.address) for shard in shards for it in (shard.base, *shard.add_ons))
         count_samples([shard.base for shard in shards])
         self.counts = np.array([shard.count() for shard in shards], np.int64)
         self.starts = np.concatenate([[0], self.counts.cumsum()])
@@ -42,9 +46,19 @@ class Catalog:
         return digest.hexdigest()
 
     def reader(self, shard: int) -> ShardReader:
-        if shard not in self._readers:
-            self._readers[shard] = self.shards[shard].open()
-        return self._readers[shard]
+        return self._readers.get(shard) or self.readers([shard])[shard]
+
+    def readers(self, shards: Collection[int]) -> dict[int, ShardReader]:
+        """Remote shards are opened at the same time, since each takes a few requests."""
+        found = {shard: self._readers[shard] for shard in shards if shard in self._readers}
+        new = [shard for shard in shards if shard not in found]
+        found.update(zip(new, self.for_each(JoinedShard.open, new), strict=True))
+        self._readers.update(found)
+        return found
+
+    def for_each(self, function: Callable[[JoinedShard], _Result], shards: Iterable[int]) -> list[_Result]:
+        chosen = [self.shards[shard] for shard in shards]
+        return together(function, chosen) if self.is_remote else list(map(function, chosen))
 
     def locate(self, wanted: int | str | tuple[str, str]) -> tuple[int, int]:
         """The shard and position of a sample's number, its key, or its shard's stem and its key."""

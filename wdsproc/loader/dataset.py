@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from wdsproc.format.addresses import Addresses
 from wdsproc.format.dataset import open_dataset
 from wdsproc.format.info import Info, declared
-from wdsproc.format.locations import Addresses
+from wdsproc.format.remote_sources import fetch_together
 from wdsproc.loader.catalog import Catalog
 from wdsproc.loader.fields import FieldChoice, Fields, Stored, Values
-from wdsproc.loader.join import join_shards
+from wdsproc.loader.join import JoinedShard, join_shards
 from wdsproc.loader.loadable import BatchRequest, Loadable
 from wdsproc.loader.seeding import Transform
 from wdsproc.terminal import warn
@@ -95,13 +96,15 @@ class ShardDataset(Loadable):
 
     def read(self, addresses: Sequence[Sequence[int]]) -> list[Values]:
         """The samples at these pairs of shard and position, without the transform."""
-        readers = {shard: self.catalog.reader(shard) for shard in {shard for shard, _ in addresses}}
+        readers = self.catalog.readers({shard for shard, _ in addresses})
         try:
-            stored = [(readers[shard].sample(at), self._shards[shard].base.location) for shard, at in addresses]
+            samples = [readers[shard].sample(at) for shard, at in addresses]
+            if self.catalog.is_remote:
+                samples = fetch_together(list(map(self._fields.needed, samples)))
+            stored = list(zip(samples, (self._shards[shard].base.location for shard, _ in addresses), strict=True))
             return self._fields.decode(stored, as_batch=len(stored) > 1 and not self._transform)
         finally:  # After the reading, so that a change is caught whenever it came, and explains any other error.
-            for shard in readers:
-                self._shards[shard].check_unchanged()
+            self.catalog.for_each(JoinedShard.check_unchanged, readers)
 
     def _decode_stored(self, stored: Stored) -> Any:
         (sample,) = self._fields.decode([stored])

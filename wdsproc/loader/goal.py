@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from wdsproc.errors import SampleError, UsageError
+from wdsproc.format.addresses import Address
 from wdsproc.format.goal_files import StoredGoal
-from wdsproc.format.locations import Address
 from wdsproc.models.trajectories import Reward, at_progress
 from wdsproc.steps.base import Encoder, Result
 from wdsproc.steps.recorded import load_recorded

@@ -10,8 +10,8 @@ import torch
 import xxhash
 
 from wdsproc.errors import SampleError, UsageError
+from wdsproc.format.addresses import Addresses
 from wdsproc.format.info import step_of_field
-from wdsproc.format.locations import Addresses
 from wdsproc.format.selectors import KEY
 from wdsproc.format.shard import naming
 from wdsproc.loader.dataset import ShardDataset

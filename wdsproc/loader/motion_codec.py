@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from wdsproc.errors import UsageError
+from wdsproc.format.addresses import Address, Addresses
 from wdsproc.format.dataset import open_dataset
 from wdsproc.format.info import step_named
-from wdsproc.format.locations import Address, Addresses
 from wdsproc.format.sources import digest_of_file
 from wdsproc.models.device import to_device, to_numpy
 from wdsproc.models.motion import WIDTH, joint_positions

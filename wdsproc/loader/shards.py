@@ -1,20 +1,19 @@
 """One shard as the loader knows it, and the same shard opened for reading at any sample."""
 
-import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 
 from wdsproc.errors import ShardError, UsageError
+from wdsproc.format import folders
+from wdsproc.format.addresses import CACHED
 from wdsproc.format.dataset import Dataset
 from wdsproc.format.index import ShardIndex
 from wdsproc.format.locations import ShardLocation
 from wdsproc.format.shard import naming
-from wdsproc.format.sources import FileSource, Source
+from wdsproc.format.sources import Source
 from wdsproc.format.store import Store
-from wdsproc.format.tar_header import read_entry
-from wdsproc.loader.cache import CHANGED, CachedShard
+from wdsproc.loader.cache import CHANGED, CachedShard, source_of
 from wdsproc.terminal import Progress
 
 _INDEXING_THREADS = 8
@@ -33,14 +32,13 @@ class Shard:
         location = self.location
         with naming(location):
             self._check_stamp()
-            stored = Store(Path(location.folder)).index_path(location.stem)
-            index = ShardIndex.load(stored, self.digest) if self.is_listed else None
+            index = Store(location.folder).read_index(location.stem, self.digest) if self.is_listed else None
             if index is None:
                 source, index, digest = CachedShard(location).open()
                 is_right = digest == self.digest
             else:
-                source = FileSource(location.address)
-                is_right = _describes(index, source)
+                source = source_of(location)
+                is_right = index.describes(source)
             self._check_stamp()
             if not is_right or len(index) != self.n_samples:
                 raise ShardError(_NOT_AS_LISTED)
@@ -51,11 +49,8 @@ class Shard:
             self._check_stamp()
 
     def _check_stamp(self) -> None:
-        try:
-            status = os.stat(self.location.address)
-        except FileNotFoundError:
-            raise ShardError(CHANGED) from None
-        if (status.st_size, status.st_mtime_ns) != (self.location.size, self.location.mtime_ns):
+        """A local copy of a remote shard is of the version that was listed, and stays so."""
+        if not self.location.address.startswith(CACHED) and folders.stat(self.location.address) != self.location.stamp:
             raise ShardError(CHANGED)
 
 
@@ -92,14 +87,3 @@ def count_samples(shards: Sequence[Shard]) -> None:
 def _index(shard: Shard) -> None:
     with naming(shard.location):
         shard.n_samples, shard.digest = CachedShard(shard.location).ensure()
-
-
-def _describes(index: ShardIndex, source: Source) -> bool:
-    """Shards often have equal sizes, so one that was copied over another would pass for it by size alone."""
-    for position in (0, len(index) - 1):
-        sample = index.sample(position, source)
-        entry = read_entry(source, sample.offsets[-1] - sample.headers[-1])
-        name = f"{sample.key}.{sample.fields[-1]}".encode(errors="surrogateescape")
-        if entry is None or (entry.name, entry.size) != (name, sample.sizes[-1]):
-            return False
-    return True

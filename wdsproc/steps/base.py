@@ -125,6 +125,14 @@ class Step(BaseModel, ABC):
         """A call gets fewer samples when they are estimated to decode to more than this."""
         return 16 << 20
 
+    def own_files(self) -> list[Path]:
+        """What a node must be sent, if it lacks them, to run a user's step."""
+        return []
+
+    def copied_to(self, root: Path) -> Self:
+        """The step on a node where those files are under this root."""
+        return self
+
     @abstractmethod
     def load(self, device: str) -> Encoder: ...
 

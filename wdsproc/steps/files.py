@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, ValidationInfo
 
 from wdsproc.errors import SampleError, UsageError
 from wdsproc.format import codecs
+from wdsproc.format.addresses import is_remote
 from wdsproc.steps.base import recipe_folder
 from wdsproc.steps.pins import Pins, split_repository
 
@@ -20,6 +21,8 @@ def _absolute(address: Any, validation: ValidationInfo) -> Any:
     if not isinstance(address, str | os.PathLike):
         return address
     text = os.fspath(address)
+    if is_remote(text) and not text.startswith("hf://"):
+        raise ValueError("write a local path, or hf://owner/repo/file")
     if not text.startswith("hf://"):
         return os.path.abspath(recipe_folder(validation) / os.path.expanduser(text))
     if not _ON_HUB.fullmatch(text):
@@ -39,6 +42,11 @@ def _folder_or_name(value: Any, validation: ValidationInfo) -> Any:
     return name
 
 
+def _dataset(address: Any, validation: ValidationInfo) -> Any:
+    return address if isinstance(address, str) and is_remote(address) else _absolute(address, validation)
+
+
+DatasetOption = Annotated[str, BeforeValidator(_dataset)]
 FileOption = Annotated[str, BeforeValidator(_absolute)]  # A path, or hf://owner/repo/file.
 FolderOrHubName = Annotated[str, Field(min_length=1), BeforeValidator(_folder_or_name)]  # A folder is made absolute.
 

@@ -1,6 +1,5 @@
 """Step `neighbors`: for each frame, the mean of its nearest frame in each reference video."""
 
-import os
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any, ClassVar, Literal, Self
 import numpy as np
 
 from wdsproc.errors import SampleError, UsageError
+from wdsproc.format.addresses import is_remote, resolved
 from wdsproc.format.dataset import open_dataset
 from wdsproc.format.embedded_videos import embedded_videos
 from wdsproc.format.info import steps_selected
@@ -16,7 +16,7 @@ from wdsproc.format.selectors import KEY, Selector
 from wdsproc.models.trajectories import as_trajectory
 from wdsproc.steps.base import Count, Encoder, Outcome, Result, Step, Texts, Upstream
 from wdsproc.steps.batching import batches_by_cost
-from wdsproc.steps.files import FileOption
+from wdsproc.steps.files import DatasetOption
 from wdsproc.steps.origins import require_same_model
 from wdsproc.steps.pins import Pins, digest_of_json
 
@@ -26,7 +26,7 @@ _ROWS_PER_BLOCK = 8192
 class NeighborsStep(Step):
     not_identifying: ClassVar[set[str]] = Step.not_identifying | {"reference"}
 
-    reference: FileOption
+    reference: DatasetOption
     classes: Texts | None = None
     max_per_class: Count | None = None
     precision: Literal["float32"] | None = None
@@ -44,7 +44,7 @@ class NeighborsStep(Step):
         return [".npy", "_index.npy"]
 
     def bound(self, upstream: Upstream) -> Self:
-        dataset = None if os.path.realpath(self.reference) in upstream.outputs else open_dataset(self.reference)
+        dataset = None if resolved(self.reference) in upstream.outputs else open_dataset(self.reference)
         if dataset is None or not dataset.infos.keys().isdisjoint(upstream.outputs):
             raise UsageError(
                 "the reference is this run's output, which changes as it runs. "
@@ -58,7 +58,9 @@ class NeighborsStep(Step):
     def identity(self, pins: Pins) -> dict[str, Any]:
         dataset = open_dataset(self.reference)
         digests = [
-            (dataset.listing(it) or {}).get("xxh3_128") or pins.digest(Path(it.address)) for it in dataset.shards
+            (dataset.listing(shard) or {}).get("xxh3_128")
+            or (shard.stamp if is_remote(shard.address) else pins.digest(Path(shard.address)))
+            for shard in dataset.shards
         ]
         return super().identity(pins) | {"reference": digest_of_json(digests)}
 

@@ -33,7 +33,7 @@ class Pins:
     def digest(self, path: Path) -> str:
         """The hash of a file's content, or of the names and contents of a folder's files."""
         if path.is_dir():
-            return digest_of_json({file.relative_to(path).as_posix(): self.digest(file) for file in _files(path)})
+            return digest_of_json({file.relative_to(path).as_posix(): self.digest(file) for file in files_in(path)})
         try:
             status = path.stat()
         except OSError as error:
@@ -58,7 +58,7 @@ def split_repository(repository: str) -> tuple[str, str]:
     return ("dataset", repository.removeprefix("datasets/")) if is_dataset else ("model", repository)
 
 
-def _files(folder: Path) -> Iterator[Path]:
+def files_in(folder: Path) -> Iterator[Path]:
     for parent, folders, names in os.walk(folder, followlinks=True):
         folders[:] = [name for name in folders if not name.startswith(".") and name != "__pycache__"]
         yield from (Path(parent, name) for name in names if not name.startswith("."))

@@ -3,6 +3,7 @@
 import inspect
 import json
 import math
+import os
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -17,8 +18,8 @@ from pydantic_core import PydanticSerializationError
 
 from wdsproc.errors import UsageError, WdsprocError, suggestion
 from wdsproc.steps.base import Encoder, Outcome, Result, Step, Texts, recipe_folder
-from wdsproc.steps.pins import Pins
-from wdsproc.steps.user_code import import_object, running_user_code, source_file
+from wdsproc.steps.pins import Pins, files_in
+from wdsproc.steps.user_code import code_files, import_object, running_user_code, source_file, under
 
 _PART_NAME = re.compile(r"[A-Za-z0-9_-]*")
 
@@ -31,6 +32,7 @@ class UserStep(Step):
     depends: Texts = Field(default_factory=list)
     version: str | None = Field(None, coerce_numbers_to_str=True)
     _folder: Path = PrivateAttr()
+    _root: Path | None = PrivateAttr(None)
 
     @model_validator(mode="after")
     def _check(self, validation: ValidationInfo) -> Self:
@@ -46,7 +48,7 @@ class UserStep(Step):
         return None
 
     def identity(self, pins: Pins) -> dict[str, Any]:
-        module, _, name = self.use.rpartition(":")
+        module, name = self._target()
         source = source_file(module, self._folder)
         files = {path: pins.digest(self._folder / Path(path).expanduser()) for path in self.depends}
         identity = super().identity(pins) | {"use": name, "depends": list(files.values())}
@@ -63,6 +65,16 @@ class UserStep(Step):
         hashes = {"source_xxh3_128": identity.get("step file"), "depends_xxh3_128": identity["depends"]}
         return super().provenance(pins) | {name: value for name, value in hashes.items() if value}
 
+    def own_files(self) -> list[Path]:
+        named = (Path(os.path.abspath(self._folder / path)) for path in self.depends if path[0] not in "/~")
+        read = [file for path in named for file in (files_in(path) if path.is_dir() else [path])]
+        return [*code_files(self._target()[0], self._folder), *read]
+
+    def copied_to(self, root: Path) -> Self:
+        step = self.model_copy()
+        step._folder, step._root = under(root, self._folder), root
+        return step
+
     def default_batch_size(self, device: str) -> int:
         return 32 if device == "cpu" else 128
 
@@ -71,7 +83,7 @@ class UserStep(Step):
         return super().bytes_per_call if self.batch_size is None else math.inf
 
     def load(self, device: str) -> Encoder:
-        module, _, name = self.use.rpartition(":")
+        module, name = self._target()
         target = import_object(module, name, self._folder)
         options = dict(self.model_extra or {})
         call: Any
@@ -84,6 +96,10 @@ class UserStep(Step):
             self._check_call(target, self.sources, options)
             call = partial(target, **options)
         return _UserEncoder(self, call, device)
+
+    def _target(self) -> tuple[str, str]:
+        module, _, name = self.use.rpartition(":")
+        return str(under(self._root, Path(module).expanduser())) if module.startswith(("/", "~")) else module, name
 
     def _check_call(self, target: Any, arguments: Sequence[str], options: dict[str, Any]) -> None:
         """A wrong option is the recipe's fault, and must not look like a fault of every sample."""

@@ -35,6 +35,23 @@ def source_file(module: str, folder: Path) -> Path:
     return Path(spec.origin)
 
 
+def code_files(module: str, folder: Path) -> list[Path]:
+    """The step's file, and the modules and packages that it could import from beside it. None of an installed one."""
+    source = source_file(module, folder)
+    home = source.parent if module.endswith(".py") else folder
+    if (
+        not source.is_relative_to(home / ("" if module.endswith(".py") else module.partition(".")[0]))
+        and source.parent != home
+    ):
+        return []
+    packages = {path.parent for path in home.glob("*/__init__.py")} | ({source.parent} - {home})
+    return [source, *home.glob("[!.]*.py"), *(path for package in packages for path in package.rglob("[!.]*.py"))]
+
+
+def under(root: Path | None, path: Path) -> Path:
+    return root / os.path.abspath(path).lstrip("/") if root else path
+
+
 def import_object(module: str, name: str, folder: Path) -> Any:
     # Python trusts cached bytecode whose source has the same size and second, and would run an old edit.
     sys.dont_write_bytecode = True

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from wdsproc import terminal
+from wdsproc.format.addresses import Addresses
 from wdsproc.format.dataset import Dataset, find_dataset
 from wdsproc.format.info import declared, is_ours, is_unfinished
-from wdsproc.format.locations import Addresses
 from wdsproc.format.store import Store
 from wdsproc.terminal import count
 from wdsproc.viewer.peek import peek
@@ -21,11 +20,12 @@ def overview(addresses: Addresses, most_rejected: int | None = 20) -> Overview:
     dataset = find_dataset(addresses)
     seen = peek(dataset.shards)
     fields = {name: spec.declaration(seen.n_decoded) for name, spec in seen.specs.items()}
-    ours = {Path(folder): info for folder, info in dataset.infos.items() if is_ours(info)}
+    ours = {folder: info for folder, info in dataset.infos.items() if is_ours(info)}
     steps = declared(dataset.info, "steps")
     fields |= declared(dataset.info, "fields")
     made_by = {field: {"step": name} for name, step in steps.items() for field in step["fields"]}
     unfinished = [folder for folder, info in ours.items() if is_unfinished(info)]
+    with_rejects = [Store(folder) for folder, info in ours.items() if info.get("n_rejected", 1)]
     result: Overview = {
         "complete": not (unfinished or dataset.missing) if ours else None,
         "n_shards": len(dataset.shards),
@@ -36,7 +36,7 @@ def overview(addresses: Addresses, most_rejected: int | None = 20) -> Overview:
         "missing_shards": dataset.missing,
         "fields": {name: spec | made_by.get(name, {}) for name, spec in fields.items()},
         "steps": {name: {key: step[key] for key in step if key != "constants"} for name, step in steps.items()},
-        "rejected": list(islice((note for folder in ours for note in _rejected(Store(folder))), most_rejected)),
+        "rejected": list(islice((note for store in with_rejects for note in _rejected(store)), most_rejected)),
         "progress": [progress for folder in unfinished if (progress := _progress(Store(folder)))],
     }
     for progress in result["progress"]:
@@ -82,7 +82,7 @@ def _n_samples(dataset: Dataset, counted: list[int]) -> int | None:
 
 
 def _rejected(store: Store) -> Iterator[dict[str, Any]]:
-    for stem, record in sorted(store.read_records().items()):
+    for stem, record in sorted(store.ledger.read().by_stem.items()):
         if record and record.n_rejected:
             for note in store.read_notes(stem):
                 if note.outcome == "rejected":
@@ -97,7 +97,7 @@ def _progress(store: Store) -> dict[str, Any] | None:
     pending = set(state.pending)
     done = {
         stem: record
-        for stem, record in store.read_records().items()
+        for stem, record in store.ledger.read().by_stem.items()
         if record and (stem not in pending or record.finished_at >= state.started_at)
     }
     return {
@@ -106,5 +106,5 @@ def _progress(store: Store) -> dict[str, Any] | None:
         "n_done": state.n_shards - len(pending - set(done)),
         "n_filtered": sum(record.n_filtered for record in done.values()),
         "n_rejected": sum(record.n_rejected for record in done.values()),
-        "failures": {stem: reason for stem, reason in state.failures.items() if stem not in done},
+        "failures": {stem: store.read_failure(stem) for stem in sorted(store.failed_stems()) if stem not in done},
     }

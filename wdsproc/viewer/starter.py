@@ -11,8 +11,9 @@ import yaml
 from wdsproc import terminal
 from wdsproc.errors import UsageError
 from wdsproc.format import codecs, video
+from wdsproc.format.addresses import PIPE, is_remote, local_path
 from wdsproc.format.dataset import open_dataset
-from wdsproc.format.locations import PIPE, local_path, shard_names, split_names
+from wdsproc.format.locations import shard_names, split_names
 from wdsproc.format.pixels import PendingPixels
 from wdsproc.viewer.peek import peek
 
@@ -28,7 +29,7 @@ _OWN_STEP = """\
 
 def starter_recipe(address: str) -> str:
     recipe: dict[str, Any] = {"input": address, "output": "encoded"}
-    if not address.startswith(PIPE):
+    if not (address.startswith(PIPE) or is_remote(address)):
         path = local_path(address)
         recipe["input"] = os.path.abspath(path)  # We cannot know where the recipe will be saved.
         if path.is_dir() and not shard_names(path) and (splits := split_names(path)):

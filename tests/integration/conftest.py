@@ -1,0 +1,50 @@
+import os
+import secrets
+import socket
+
+import pytest
+import s3fs
+from servers import S3, S3_PORT
+
+from wdsproc.format import remote
+
+
+@pytest.fixture(scope="session", autouse=True)
+def closed_network():
+    if [name for _, name in socket.if_nameindex()] != ["lo"] and _has_route():
+        pytest.exit("these tests need a network with nothing but loopback. Run `make test-integration`", 2)
+    for name in [name for name in os.environ if name.startswith("AWS_") or name.lower().endswith("_proxy")]:
+        del os.environ[name]
+    os.environ.update(
+        AWS_ACCESS_KEY_ID="dummy",
+        AWS_SECRET_ACCESS_KEY="dummy-secret-key",
+        AWS_DEFAULT_REGION="us-east-1",
+        AWS_ENDPOINT_URL=f"http://127.0.0.1:{S3_PORT}",
+        AWS_EC2_METADATA_DISABLED="true",
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+        RAY_USAGE_STATS_ENABLED="0",
+        HF_HUB_OFFLINE="1",
+        PYTHONUNBUFFERED="1",
+    )
+
+
+def _has_route():
+    """Some kernels put idle tunnel devices into every namespace."""
+    with open("/proc/net/route") as routes:
+        return len(routes.readlines()) > 1
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    server = S3(tmp_path_factory.mktemp("s3"))
+    try:
+        remote.request("s3://data", lambda system, path: system.mkdir(path))
+        yield server
+    finally:
+        server.kill()
+
+
+@pytest.fixture
+def bucket(s3_server):
+    """A new prefix, and a client that is not wdsproc's."""
+    return f"s3://data/{secrets.token_hex(4)}", s3fs.S3FileSystem(skip_instance_cache=True, use_listings_cache=False)

@@ -1,0 +1,59 @@
+"""See the pending shards through a launcher, and keep account of what it reports."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from wdsproc.engine import folder
+from wdsproc.engine.launcher import Launcher
+from wdsproc.engine.messages import Failed, Finished, Task
+from wdsproc.engine.plan import Plan
+from wdsproc.engine.summary import RunSummary
+from wdsproc.engine.tracker import Tracker
+from wdsproc.errors import redact
+from wdsproc.format.ledger import Journal
+from wdsproc.terminal import Progress
+
+_FAILURES_IN_A_ROW = 3
+
+
+def dispatch(plans: Sequence[Plan], launcher: Launcher, summary: RunSummary, pins: dict[str, Any]) -> bool:
+    """Whether a streak of failures stopped the work early."""
+    failed_before = [set(plan.store.failed_stems()) for plan in plans]
+    pending = [(number, todo) for number, plan in enumerate(plans) for todo in plan.todo]
+    # Such a streak stops a run, so shards that failed before go last, where they block nothing.
+    pending.sort(key=lambda pair: pair[1].location.stem in failed_before[pair[0]])
+    recipe = plans[0].recipe
+    tasks = [
+        Task(number, todo.location, plans[at].store, plans[at].steps, recipe.keep, recipe.max_rejects, todo.previous)
+        for number, (at, todo) in enumerate(pending)
+    ]
+    journals, n_finished = [Journal(plan.store.folder) for plan in plans], Counter[int]()
+    streak, n_left = 0, len(tasks)
+    with Progress("wdsproc") as progress:
+        tracker = Tracker(tasks, progress)
+        for event in launcher.run(tasks):
+            tracker.see(event)
+            if not isinstance(event, Finished | Failed):
+                continue
+            at, location, n_left = pending[event.task][0], tasks[event.task].location, n_left - 1
+            if isinstance(event, Failed):
+                summary.failures[str(location)] = redact(event.message)
+                with suppress(OSError):  # The store itself may be what failed.
+                    plans[at].store.write_failure(location.stem, event.message)
+                if (streak := streak + 1) == _FAILURES_IN_A_ROW and n_left:
+                    break
+                continue
+            streak, plans[at].current[location.stem] = 0, event.record
+            summary.add(event)
+            journals[at].add(event.record, event.record_stamp)
+            n_finished[at] += 1
+            if n_finished[at] == len(plans[at].todo):
+                if plans[at].part:
+                    journals[at].flush()
+                folder.finish_if_done(plans[at], pins)
+    for plan, journal in zip(plans, journals, strict=True):
+        if not plan.is_done:
+            journal.flush()
+    return n_left > 0

@@ -1,0 +1,72 @@
+"""An address is a local path or an fsspec URL. A URL may hold a secret, so what is stored or compared is `public`."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+from wdsproc.errors import UsageError, redact
+
+PIPE, CACHED = "pipe:", "simplecache::"
+
+Address = str | os.PathLike[str]
+Addresses = Address | Sequence[Address]
+
+_URL = re.compile(r"[a-z][a-z0-9+]*(://|::)", re.IGNORECASE)
+_HTTP = re.compile(r"(\w+::)*https?://", re.IGNORECASE)
+
+
+def as_list(addresses: Addresses) -> list[str]:
+    listed = [addresses] if isinstance(addresses, str | os.PathLike) else list(addresses)
+    if not listed:
+        raise UsageError("the list of shards is empty")
+    return [os.fspath(address) for address in listed]
+
+
+def is_remote(address: str) -> bool:
+    return _URL.match(address) is not None and not address.startswith(("file://", PIPE))
+
+
+def is_http(address: str) -> bool:
+    return _HTTP.match(address) is not None
+
+
+def local_path(address: Address, base: Path = Path()) -> Path:
+    """An address that must be on this machine, made absolute."""
+    text = os.fspath(address)
+    if text.startswith(PIPE) or is_remote(text):
+        raise UsageError(f"a local path is needed here, not a {text.partition(':')[0]}: address")
+    return (base / os.path.expanduser(text.removeprefix("file://"))).absolute()
+
+
+def resolved(address: Address, base: Path = Path()) -> str:
+    """One spelling for each folder or file."""
+    text = os.fspath(address)
+    if not is_remote(text):
+        return os.path.realpath(local_path(text, base))
+    path, query = _split_query(text)
+    return path.rstrip("/") + query
+
+
+def join(folder: str, name: str) -> str:
+    """A web address keeps its query, which may be a signature for the whole folder."""
+    path, query = _split_query(folder)
+    return f"{path.rstrip('/')}/{quote(name) if is_http(folder) else name}{query}"
+
+
+def split(address: str) -> tuple[str, str]:
+    """The folder and the name."""
+    path, query = _split_query(address)
+    folder, _, name = path.rpartition("/")
+    return (folder or "/") + query, os.path.basename(unquote(name)) if is_http(address) else name
+
+
+def public(address: str) -> str:
+    """Without credentials, and whether or not it is read through a cache."""
+    return redact(address.removeprefix(CACHED)) if is_remote(address) else address
+
+
+def _split_query(address: str) -> tuple[str, str]:
+    path, mark, query = address.partition("?") if is_http(address) else (address, "", "")
+    return path, mark + query
