@@ -14,12 +14,12 @@ from wdsproc import RunFailed, WdsprocError
 
 # Stuck in C code that holds the interpreter's lock, with a child process of its own.
 STUCK = """
-    import os, re, subprocess
+    import ctypes, os, subprocess
     def step(batch):
         if os.path.exists("stick"):
             for pid in (subprocess.Popen(["sleep", "600"]).pid, os.getpid()):
                 open(f"pid.{pid}", "w").close()
-            re.match("(a+)+b", "a" * 99)
+            ctypes.PyDLL(None).sleep(600)
         return batch
 """
 

@@ -18,7 +18,7 @@ def load(tmp_path, text, encoding="utf-8"):
 
 def test_what_is_written_is_what_is_meant(tmp_path):
     recipe = load(tmp_path, CLEAN)
-    assert [split.output for split in recipe.splits] == [tmp_path / "out/train", tmp_path / "out/001"]
+    assert [split.output for split in recipe.splits] == [f"{tmp_path}/out/train", f"{tmp_path}/out/001"]
     assert (recipe.steps["a"].version, recipe.steps["a"].model_extra) == ("1.10", {"rate": 0.001})
 
 

@@ -11,6 +11,7 @@ from helpers import Job, cli, counting, numbered, read_tar, snapshot, write_numb
 from wdsproc import RunFailed, UsageError
 from wdsproc.engine.keys import key_steps
 from wdsproc.engine.recipe import load_recipe
+from wdsproc.steps.base import Upstream
 from wdsproc.steps.pins import Pins
 
 A, C = counting("Scale", tag="a"), counting("Scale", tag="c", factor=5)
@@ -276,10 +277,10 @@ def test_three_failures_in_a_row_stop_the_run_but_not_the_next(job):
 def test_the_first_runs_precision_and_revision_are_reused(job, monkeypatch):
     steps = load_recipe(job.write({"t": {"use": "text", "from": "txt", "model": "owner/model"}}).recipe).steps
     monkeypatch.setattr("wdsproc.steps.pins._resolve_revision", lambda *_: "monday")
-    (first,) = key_steps(steps, on_gpu := Pins({}, lambda: True))
+    (first,) = key_steps(steps, on_gpu := Pins({}, lambda: True), Upstream())
     monkeypatch.setattr("wdsproc.steps.pins._resolve_revision", lambda *_: "tuesday")
-    (resumed,) = key_steps(steps, Pins(json.loads(json.dumps(on_gpu.used)), lambda: False))
-    (unpinned,) = key_steps(steps, Pins({}, lambda: False))
+    (resumed,) = key_steps(steps, Pins(json.loads(json.dumps(on_gpu.used)), lambda: False), Upstream())
+    (unpinned,) = key_steps(steps, Pins({}, lambda: False), Upstream())
     assert (resumed.key, resumed.step.precision, resumed.step.revision) == (first.key, "bfloat16", "monday")
     assert (unpinned.step.precision, unpinned.step.revision) == ("float32", "tuesday") and unpinned.key != first.key
 

@@ -52,7 +52,7 @@ class WorkerProcess:
             pass_fds=(theirs.fileno(), lifeline),
             stdin=subprocess.DEVNULL,
             stdout=_STDERR,  # What a step prints is no part of the run's result.
-            start_new_session=True,  # Ctrl-C reaches only the launcher, which ends each worker with its children.
+            process_group=0,  # Ctrl-C reaches only the launcher, which ends each worker with its children.
         )
         theirs.close()
         os.close(lifeline)

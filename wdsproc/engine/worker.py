@@ -15,6 +15,8 @@ from wdsproc.engine.pipeline import process_shards
 
 def main(connection_descriptor: str, lifeline: str, n_steps: str, device: str, threads: str) -> None:
     _die_with_launcher(int(lifeline))
+    for stop in (signal.SIGTTIN, signal.SIGTTOU):  # A pipe that asks the terminal for a password must fail, not wait.
+        signal.signal(stop, signal.SIG_IGN)
     connection = Connection(int(connection_descriptor))
     os.set_inheritable(connection.fileno(), False)
     sending = threading.Lock()
