@@ -23,6 +23,8 @@ def closed_network():
         AWS_EC2_METADATA_DISABLED="true",
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
         RAY_USAGE_STATS_ENABLED="0",
+        RAY_AUTH_MODE="token",
+        RAY_AUTH_TOKEN=secrets.token_hex(32),
         HF_HUB_OFFLINE="1",
         PYTHONUNBUFFERED="1",
     )
