@@ -1,13 +1,16 @@
-"""Load one batch of a dataset in TLT12's layout, and print what is in it."""
+"""Load one batch of a dataset, and print what is in it."""
 
 import argparse
 from pathlib import Path
 
 import torch
+from PIL import Image
 
-from wdsproc import UsageError, tlt12
+from wdsproc import ShardDataset, make_loader, tlt12
 from wdsproc.cli.common import exit_on_error, show
-from wdsproc.viewer.gif import write_gif
+from wdsproc.format.dataset import open_dataset
+from wdsproc.format.reading import first_sample
+from wdsproc.viewer.pictures import Film, write_gif
 
 STANDARD = ("frames", "latents", "base_latent", "traversal_velocities")
 PER_SEQUENCE = ("synset_id", "obj_id", "traversal_factors", "__key__")
@@ -20,7 +23,25 @@ def main() -> None:
     parser.add_argument("--num-workers", type=int, default=2)
     parser.add_argument("--gif", type=Path, metavar="PATH", help="write the first sequence as a looping GIF")
     arguments = parser.parse_args()
+    is_tlt12 = {"latents.npy", "velocities.npy"} <= set(first_sample(open_dataset(arguments.shards)).fields)
+    (show_tlt12 if is_tlt12 else show_any)(arguments)
 
+
+def show_any(arguments: argparse.Namespace) -> None:
+    dataset = ShardDataset(arguments.shards)
+    show(f"Split:      {arguments.shards}")
+    show(f"Shards:     {len(dataset.counts)}")
+    show(f"Samples:    {len(dataset)}")
+    batch = next(iter(make_loader(dataset, arguments.batch_size, arguments.num_workers)))
+    show("\nOne batch:")
+    for name, value in batch.items():
+        show(f"  {name:<{max(map(len, batch)) + 2}}{describe(name, value)}")
+    if arguments.gif:
+        found = open_dataset(arguments.shards)
+        show(f"Wrote {write_gif(arguments.gif, first_sample(found), found.info)}")
+
+
+def show_tlt12(arguments: argparse.Namespace) -> None:
     dataset = tlt12.TraversalWebDataset(arguments.shards)
     show(f"Split:      {arguments.shards}")
     show(f"Shards:     {len(dataset.urls)}")
@@ -29,9 +50,7 @@ def main() -> None:
     show(f"Image size: {dataset.image_size}")
     show(f"Factors:    {', '.join(dataset.latent_names)}")
 
-    batch = next(iter(tlt12.make_loader(dataset, arguments.batch_size, arguments.num_workers)), None)
-    if batch is None:
-        raise UsageError(f"there are no samples in {arguments.shards}")
+    batch = next(iter(tlt12.make_loader(dataset, arguments.batch_size, arguments.num_workers)))
     show("\nOne batch:")
     for name, value in batch.items():
         if name not in PER_SEQUENCE:
@@ -46,7 +65,8 @@ def main() -> None:
 
     if arguments.gif:
         frames = batch["frames"][0].mul(255).round().byte().permute(0, 2, 3, 1)
-        write_gif(arguments.gif, frames.numpy(), fps=12)
+        arguments.gif.parent.mkdir(parents=True, exist_ok=True)
+        Film("frames", list(map(Image.fromarray, frames.numpy())), fps=12).save(arguments.gif, "GIF")
         show(f"Wrote {arguments.gif}")
 
 

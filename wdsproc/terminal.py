@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Self
 
@@ -54,6 +55,20 @@ def table(rows: Iterable[Sequence[object]]) -> list[str]:
         "".join(f"  {cell}{' ' * (width - cell_len(cell))}" for cell, width in zip(row, widths, strict=True)).rstrip()
         for row in cells
     ]
+
+
+@dataclass
+class PassedOver:
+    """Samples that an analysis could not use."""
+
+    count: int = 0
+    first: str = ""
+
+    def add(self, reason: str) -> None:
+        self.count, self.first = self.count + 1, self.first or reason
+
+    def __str__(self) -> str:
+        return f"left out {count(self.count, 'sample')}. The first: {self.first}"
 
 
 class Progress:

@@ -1,6 +1,7 @@
 """A real S3 server and a real Ray cluster, on loopback."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -10,7 +11,7 @@ from pathlib import Path
 
 from helpers import wait_until
 
-S3_PORT, RAY_ADDRESS = 8333, "127.0.0.1:6379"
+S3_PORT = 8333
 
 
 def is_listening(port):
@@ -29,15 +30,19 @@ class Server:
             self.process = subprocess.Popen(self.command, stdout=log, stderr=log, start_new_session=True, cwd="/")
 
     def kill(self):
-        """With all that it started, as when a machine is lost."""
-        table = subprocess.check_output(["ps", "-e", "-o", "pid=,ppid="], text=True)
-        family = [self.process.pid]
-        for parent in family:
-            family += (int(row.split()[0]) for row in table.splitlines() if int(row.split()[1]) == parent)
-        for pid in family:
-            with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
+        kill_family(self.process.pid)
         self.process.wait()
+
+
+def kill_family(pid):
+    """With all that it started, as when a machine is lost."""
+    table = subprocess.check_output(["ps", "-e", "-o", "pid=,ppid="], text=True)
+    family = [pid]
+    for parent in family:
+        family += (int(row.split()[0]) for row in table.splitlines() if int(row.split()[1]) == parent)
+    for member in family:
+        with suppress(ProcessLookupError):
+            os.kill(member, signal.SIGKILL)
 
 
 class S3(Server):
@@ -51,12 +56,13 @@ class S3(Server):
         wait_until(lambda: is_listening(S3_PORT), 120)
 
 
-def ray_node(folder, is_head, hiding=None):
-    """A node with one core. `hiding` is a folder that this node does not share."""
-    role = ["--head", "--include-dashboard=false", "--disable-usage-stats"] if is_head else [f"--address={RAY_ADDRESS}"]
-    sizes = ["--num-cpus=1", "--object-store-memory=100000000", "--node-ip-address=127.0.0.1"]
-    hide = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', hiding] if hiding else []
-    node = Server([*hide, Path(sys.executable).with_name("ray"), "start", "--block", *role, *sizes], folder)
-    wait_until(lambda: "Ray runtime started" in node.log.read_text() or node.process.poll() is not None, 120)
-    assert node.process.poll() is None, node.log.read_text()
-    return node
+class Ray(Server):
+    """Two nodes with a core each. `hiding` is a folder that they do not share with the tests."""
+
+    def __init__(self, folder, hiding):
+        hide = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', hiding]
+        super().__init__([*hide, sys.executable, Path(__file__).with_name("ray_nodes.py")], folder)
+        wait_until(lambda: "ready" in self.log.read_text().split() or self.process.poll() is not None, 120)
+        assert self.process.poll() is None, self.log.read_text()
+        self.address, second_node = re.search(r"ready (\S+) (\d+)", self.log.read_text()).groups()
+        self.second_node = int(second_node)

@@ -1,13 +1,12 @@
-"""A Ray cluster of two local nodes. The second does not see the recipes' folder."""
+"""A Ray cluster of two local nodes. They do not see the folder `private`."""
 
 import subprocess
 import sys
-from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 import pytest
-from servers import RAY_ADDRESS, ray_node
+from servers import Ray, kill_family
 
 from helpers import Job, cli, load, read_tar, wait_until, write_numbered
 
@@ -38,12 +37,9 @@ def private(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def nodes(tmp_path_factory, private):
-    with ExitStack() as stack:
-        started = []
-        for is_head in (True, False):
-            started.append(ray_node(tmp_path_factory.mktemp("ray"), is_head, None if is_head else private))
-            stack.callback(started[-1].kill)
-        yield started
+    cluster = Ray(tmp_path_factory.mktemp("ray"), hiding=private)
+    yield cluster
+    cluster.kill()
 
 
 def write_job(folder, shared, pause):
@@ -70,10 +66,10 @@ def assert_same(folder, expected):
 
 def test_every_launcher_gives_the_same_dataset(nodes, private, tmp_path):
     job = write_job(private / "same", tmp_path, pause=0.3)
-    printed = job.cli("--ray", RAY_ADDRESS, "--output", tmp_path / "ray")
+    printed = job.cli("--ray", nodes.address, "--output", tmp_path / "ray")
     assert "2 workers on cpu under Ray" in printed.stdout and "16 of 16 shards" in printed.stderr
     lines = (tmp_path / "log").read_text().splitlines()
-    assert sorted(line for line in lines if "load" in line) == ["load copy", "load shared"] and "call copy" in lines
+    assert sorted(line for line in lines if "load" in line) == ["load copy"] * 2
 
     job.run(output=tmp_path / "one")
     job.run(output=tmp_path / "two", workers=2)
@@ -86,14 +82,16 @@ def test_every_launcher_gives_the_same_dataset(nodes, private, tmp_path):
 
 def test_an_output_that_a_node_does_not_share_is_refused(nodes, private, tmp_path):
     job = write_job(private / "unshared", tmp_path, pause=1)
-    assert "does not see" in job.cli("--ray", RAY_ADDRESS, status=2).stderr
+    assert "does not see" in job.cli("--ray", nodes.address, status=2).stderr
 
 
-def test_a_node_is_killed_in_mid_run(nodes, private, tmp_path):
-    job, log = write_job(private / "killed", tmp_path, pause=0.5), tmp_path / "log"
-    with job.start("--ray", RAY_ADDRESS, "--output", tmp_path / "ray") as run:
-        wait_until(lambda: log.exists() and log.read_text().count("call copy") >= 2)
-        nodes[1].kill()
+def test_a_node_is_killed_in_mid_run(nodes, tmp_path):
+    job, log = write_job(tmp_path / "shared", tmp_path, pause=0.5), tmp_path / "log"
+    with job.start("--ray", nodes.address, "--output", tmp_path / "ray") as run:
+        wait_until(
+            lambda: log.exists() and log.read_text().count("call shared") >= 4 and log.read_text().count("load") == 2
+        )
+        kill_family(nodes.second_node)
         messages = run.communicate(timeout=300)[1]
         assert run.returncode == 0 and "was lost" in messages, messages
     job.run(output=tmp_path / "one", workers=2)

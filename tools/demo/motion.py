@@ -8,12 +8,11 @@ from demo.tae import train_tiny_tae
 from wdsproc.convert.pack_motion import pack_motion
 from wdsproc.convert.writer import ShardLimits
 from wdsproc.format.info import read_info
-from wdsproc.models.motion import FPS, N_JOINTS, WIDTH
+from wdsproc.models.motion import FPS, N_JOINTS, PARENTS, WIDTH
 
 N_CLIPS = 48
 
-# For each joint in SMPL's order, its parent and where it stands from there. y is up, and the figure faces +z.
-PARENTS = [-1, 0, 0, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 9, 9, 12, 13, 14, 16, 17, 18, 19]
+# Where each joint stands from its parent. y is up, and the figure faces +z.
 _BONES = np.zeros((N_JOINTS, 3))
 _BONES[[3, 6, 9, 12, 15], 1] = [0.12, 0.13, 0.08, 0.2, 0.1]
 for _left, _bone in {1: (0.09, -0.08, 0), 4: (0, -0.4, 0), 7: (0, -0.4, 0), 10: (0, -0.05, 0.12)}.items():

@@ -21,7 +21,7 @@ from wdsproc.models.bpe import Bpe
 from wdsproc.models.fast import FastTokenizer, as_text, quantise
 from wdsproc.models.moments import Moments
 from wdsproc.steps.action_options import FIT_KEY, STATS_NAME, ActionOptions, feature_name
-from wdsproc.terminal import count, warn
+from wdsproc.terminal import PassedOver, count, warn
 
 _QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 _SAMPLE_BYTES = 64 << 20
@@ -45,8 +45,8 @@ def fit_actions(
     lines = [f"{output}: statistics of {count(n_chunks, 'chunk')}"]
     if n_sampled < n_chunks:
         lines.append(f"  the quantiles are of a seeded sample of {n_sampled:,}")
-    if chunks.n_unusable:
-        lines.append(f"  left out {count(chunks.n_unusable, 'sample')}. The first: {chunks.first_problem}")
+    if chunks.unusable.count:
+        lines.append(f"  {chunks.unusable}")
     if still := np.flatnonzero(np.equal(statistics["q01"], statistics["q99"])).tolist():
         lines.append(f"  q01 equals q99 in dimensions {[options.dims[at] if options.dims else at for at in still]}")
     fit = options.settings | {"feature": feature_name(source), "width": chunks.width, "has_tokenizer": not stats_only}
@@ -74,10 +74,10 @@ class _Chunks:
         self._selectors = [Selector(text) for text in (source, options.relative_to) if text]
         self._is_pad = Selector.of_field(f"{feature_name(source)}_is_pad.npy")
         self.width: int | None = None
-        self.n_unusable, self.first_problem = 0, ""
+        self.unusable = PassedOver()
 
     def read(self, title: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        self.n_unusable = 0
+        self.unusable = PassedOver()
         for sample, location in read_samples(self._dataset, title):
             try:
                 values = [selector.read(sample) for selector in self._selectors]
@@ -86,8 +86,7 @@ class _Chunks:
                     raise SampleError("the chunk holds NaN or infinity")
                 is_pad = self._is_pad.read(sample) if self._is_pad.positions(sample.fields) else None
             except SampleError as error:
-                self.n_unusable += 1
-                self.first_problem = self.first_problem or f"{location}: key {sample.key}: {error}"
+                self.unusable.add(f"{location}: key {sample.key}: {error}")
                 continue
             if self.width is None:
                 self.width = values[0].shape[1]
@@ -104,7 +103,7 @@ def _statistics(chunks: _Chunks, limits: FitLimits) -> tuple[dict[str, list[floa
             sample.add(rows, rows.nbytes)
             total = total + Moments.of(rows) if total else Moments.of(rows)
     if total is None:
-        raise UsageError(f"there is no usable chunk. {chunks.first_problem}".strip())
+        raise UsageError(f"there is no usable chunk. {chunks.unusable.first}".strip())
     quantiles = np.quantile(np.concatenate(sample.items, dtype=np.float64), list(_QUANTILES.values()), axis=0)
     return total.as_json() | dict(zip(_QUANTILES, quantiles.tolist(), strict=True)), sample.n_seen, len(sample.items)
 

@@ -21,6 +21,7 @@ app.command()(analyse.goal)
 app.add_typer(export.export, name="export")
 app.command()(look.inspect)
 app.command()(look.verify)
+app.command()(look.search)
 
 
 def main() -> None:

@@ -21,7 +21,7 @@ from wdsproc.format.files import Stamp
 from wdsproc.format.grouping import scan_index
 from wdsproc.format.index import ShardIndex
 from wdsproc.format.locations import ShardLocation
-from wdsproc.format.remote_sources import cached_copy, download
+from wdsproc.format.remote_sources import RemoteSource, cached_copy, download
 from wdsproc.format.sample import Sample
 from wdsproc.format.sources import CHUNK, FileSource, HashingSource, Source, SourceStream, SpooledSource, digest_of_file
 
@@ -86,6 +86,13 @@ class OpenShard:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def source_of(location: ShardLocation) -> Source:
+    """The stored bytes, for reading at any offset."""
+    if location.is_read_remotely:
+        return RemoteSource(location.address, location.size)
+    return FileSource(local_copy(location))
 
 
 def local_copy(location: ShardLocation) -> str | Path:

@@ -12,18 +12,10 @@ from wdsproc.format.addresses import public
 from wdsproc.format.files import PendingFile, cache_folder, write_whole
 from wdsproc.format.index import ShardIndex
 from wdsproc.format.locations import ShardLocation
-from wdsproc.format.remote_sources import RemoteSource
-from wdsproc.format.shard import OpenShard, local_copy
+from wdsproc.format.shard import OpenShard, source_of
 from wdsproc.format.sources import CHUNK, FileSource, Source
 
 CHANGED = "the shard has changed since the dataset was opened. Open it again once nothing is writing to it"
-
-
-def source_of(location: ShardLocation) -> Source:
-    """For reading at any offset."""
-    if location.is_read_remotely:
-        return RemoteSource(location.address, location.size)
-    return FileSource(local_copy(location))
 
 
 class CachedShard:

@@ -28,14 +28,18 @@ class MotionCodec:
         cls, shards: Addresses, step: str = "tae", checkpoint: Address | None = None, device: str = "cpu"
     ) -> "MotionCodec":
         """With the statistics and checkpoint that the step used. Give `checkpoint` if that file has moved."""
-        entry = step_named(open_dataset(shards).info, step, "motion")
+        return cls.from_entry(step_named(open_dataset(shards).info, step, "motion"), checkpoint, device)
+
+    @classmethod
+    def from_entry(cls, entry: dict[str, Any], checkpoint: Address | None = None, device: str = "cpu") -> "MotionCodec":
+        """From the step's entry in `dataset_info.json`."""
         options = entry["options"]
         try:
             path = local_file(os.fspath(checkpoint or options["checkpoint"]))
         except UsageError as error:
             raise UsageError(f"{error}. Say where the checkpoint is now, with checkpoint=...") from None
         if digest_of_file(path) != entry["weights_xxh3_128"]:
-            raise UsageError(f"{path} is not the checkpoint that made the latents of step {step}")
+            raise UsageError(f"{path} is not the checkpoint that made these latents")
         return cls(TaeDecoder(read_checkpoint(path, device), options["dilation_growth"]), entry["constants"], device)
 
     def decode(self, latents: np.ndarray | torch.Tensor) -> np.ndarray:

@@ -10,10 +10,10 @@ from wdsproc.format.addresses import CACHED
 from wdsproc.format.dataset import Dataset
 from wdsproc.format.index import ShardIndex
 from wdsproc.format.locations import ShardLocation
-from wdsproc.format.shard import naming
+from wdsproc.format.shard import naming, source_of
 from wdsproc.format.sources import Source
 from wdsproc.format.store import Store
-from wdsproc.loader.cache import CHANGED, CachedShard, source_of
+from wdsproc.loader.cache import CHANGED, CachedShard
 from wdsproc.terminal import Progress
 
 _INDEXING_THREADS = 8

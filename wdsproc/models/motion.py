@@ -3,6 +3,7 @@
 import numpy as np
 
 WIDTH, FPS, FRAMES_PER_LATENT, N_JOINTS = 272, 30, 4, 22
+PARENTS = [-1, 0, 0, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 9, 9, 12, 13, 14, 16, 17, 18, 19]  # Of each joint, in SMPL's order.
 
 
 def joint_positions(motion: np.ndarray) -> np.ndarray:

@@ -3,11 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
 from wdsproc.errors import UsageError, name_some
-from wdsproc.models.device import use_precision
+from wdsproc.models.device import to_numpy, use_precision
 from wdsproc.models.preprocess import Preprocessing
 from wdsproc.models.pretrained import load_quietly
 
@@ -85,3 +86,20 @@ class VisionModel:
             features = hidden[:, -(height // self._config.patch_size) * (width // self._config.patch_size) :]
         # A view would keep all of the hidden state alive.
         return features.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+
+
+@torch.inference_mode()
+def embed_with_text_tower(location: str, revision: str | None, text: str) -> np.ndarray:
+    """In the space of the same model's image embeddings."""
+    load_quietly()
+    place = {"revision": revision, "trust_remote_code": False}
+    config = transformers.AutoConfig.from_pretrained(location, **place)
+    if config.model_type not in ("clip", "siglip"):
+        raise UsageError(f"{location} takes no text, so search this field by --key")
+    # SigLIP pools its last position, so it needs the padding that it was trained with.
+    length = {"padding": "max_length", "truncation": True, "max_length": config.text_config.max_position_embeddings}
+    ids = transformers.AutoTokenizer.from_pretrained(location, **place)([text], return_tensors="pt", **length)[
+        "input_ids"
+    ]
+    model = transformers.AutoModel.from_pretrained(location, dtype=torch.float32, **place)
+    return to_numpy(model.get_text_features(input_ids=ids).pooler_output[0])

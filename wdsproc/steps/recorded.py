@@ -3,14 +3,34 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from wdsproc.errors import UsageError
 from wdsproc.steps import BUILT_IN
-from wdsproc.steps.base import Encoder
+from wdsproc.steps.base import Encoder, Result, Step
 from wdsproc.steps.origins import Entry, require_same_model
 from wdsproc.steps.pins import Pins
 
 
 def load_recorded(entry: Entry, device: str = "cpu", **moved: Any) -> Encoder:
+    return _step_of(entry, device, moved).load(device)
+
+
+def embed_text(entry: Entry, text: str) -> np.ndarray:
+    """With a text model, or with the text tower of the model that embedded some pictures."""
+    if entry["use"] == "text":
+        (outcome,) = load_recorded(entry)([[text]], 1)
+        if not isinstance(outcome, Result):
+            raise UsageError(f"the text cannot be embedded: {outcome}")
+        return np.asarray(outcome.parts[""])
+    if entry["use"] != "frames" or "xirl" in entry or entry["options"]["features"] != "global":
+        raise UsageError("this field's model takes no text, so search it by --key")
+    from wdsproc.models.vision import embed_with_text_tower
+
+    return embed_with_text_tower(_step_of(entry, "cpu", {}).title, entry.get("revision"), text)
+
+
+def _step_of(entry: Entry, device: str, moved: dict[str, Any]) -> Step:
     """`moved` replaces options that name files. bfloat16 is slow on a CPU, so there it is float32."""
     precision = "float32" if device == "cpu" else entry["precision"]
     options = (
@@ -20,9 +40,9 @@ def load_recorded(entry: Entry, device: str = "cpu", **moved: Any) -> Encoder:
     try:
         step = BUILT_IN[entry["use"]].model_validate(options, context={"folder": Path.cwd()}).settled(pins)
     except ValueError:
-        raise UsageError(f"the model {options['model']} is not there. Say where it is now") from None
+        raise UsageError(f"the model {options['model']} is no longer there") from None
     found = step.provenance(pins) | {"key": entry["key"]}
     if found.get("weights_xxh3_128") != entry.get("weights_xxh3_128"):
         raise UsageError(f"{step.title} no longer has the weights that made these embeddings")
     require_same_model(entry, [found], "the recorded field")
-    return step.load(device)
+    return step

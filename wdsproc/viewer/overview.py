@@ -18,7 +18,7 @@ Overview = dict[str, Any]
 def overview(addresses: Addresses, most_rejected: int | None = 20) -> Overview:
     """Plain JSON values. `n_samples` is null when only reading every shard could tell."""
     dataset = find_dataset(addresses)
-    seen = peek(dataset.shards)
+    seen = peek(dataset.shards, count=not all(map(dataset.listing, dataset.shards)))
     fields = {name: spec.declaration(seen.n_decoded) for name, spec in seen.specs.items()}
     ours = {folder: info for folder, info in dataset.infos.items() if is_ours(info)}
     steps = declared(dataset.info, "steps")
@@ -34,7 +34,10 @@ def overview(addresses: Addresses, most_rejected: int | None = 20) -> Overview:
         "n_filtered": sum(info.get("n_filtered", 0) for info in ours.values()),
         "n_rejected": sum(info.get("n_rejected", 0) for info in ours.values()),
         "missing_shards": dataset.missing,
-        "fields": {name: spec | made_by.get(name, {}) for name, spec in fields.items()},
+        "fields": {
+            name: spec | {"share": seen.sizes[name] / (seen.sizes.total() or 1)} | made_by.get(name, {})
+            for name, spec in fields.items()
+        },
         "steps": {name: {key: step[key] for key in step if key != "constants"} for name, step in steps.items()},
         "rejected": list(islice((note for store in with_rejects for note in _rejected(store)), most_rejected)),
         "progress": [progress for folder in unfinished if (progress := _progress(Store(folder)))],
@@ -58,7 +61,9 @@ def overview_lines(found: Overview) -> Iterator[str]:
     if found["fields"]:
         yield ""
         rows = (_field_row(name, spec, found["steps"]) for name, spec in found["fields"].items())
-        yield from terminal.table([("field", "dtype", "shape", "made by"), *rows])
+        yield from terminal.table([("field", "dtype", "shape", "bytes", "made by"), *rows])
+    counted = [(name, terminal.tally(step["counts"])) for name, step in found["steps"].items() if step["counts"]]
+    yield from ["", *terminal.table(counted)] if counted else []
     if found["rejected"]:
         yield ""
         rows = ((note["shard"], note["key"], note["step"] or "", note["reason"]) for note in found["rejected"])
@@ -67,11 +72,20 @@ def overview_lines(found: Overview) -> Iterator[str]:
             yield f"  and {more:,} more; --all-rejected lists them"
 
 
-def _field_row(name: str, spec: dict[str, Any], steps: dict[str, Any]) -> tuple[str, str, str, str]:
-    step = steps.get(spec.get("step", ""))
-    maker = f"{spec['step']} ({step['options'].get('model') or step['use']})" if step else ""
+def maker_of(spec: dict[str, Any], steps: dict[str, Any]) -> str:
+    """The step that made a field, and its model."""
+    if (step := steps.get(spec.get("step", ""))) is None:
+        return ""
+    options = step["options"]
+    model = next((str(options[name]) for name in ("checkpoint", "model", "tokenizer") if options.get(name)), "")
+    model = "/".join(model.split("/")[-2:]) if model.startswith("/") else model
+    details = [step["use"], model, "untrained" * (options.get("untrained") is True)]
+    return f"{spec['step']} ({', '.join(filter(None, details))})"
+
+
+def _field_row(name: str, spec: dict[str, Any], steps: dict[str, Any]) -> tuple[str, ...]:
     shape = terminal.shape(spec["shape"]) + (" in some samples" if spec.get("optional") else "")
-    return name, spec["dtype"] or "mixed", shape.strip(), maker
+    return name, spec["dtype"] or "mixed", shape.strip(), f"{spec['share']:6.1%}", maker_of(spec, steps)
 
 
 def _n_samples(dataset: Dataset, counted: list[int]) -> int | None:

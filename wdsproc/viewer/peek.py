@@ -1,5 +1,6 @@
 """Learn what a dataset's fields are from its first samples."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import islice
@@ -15,7 +16,7 @@ from wdsproc.format.pixels import PendingPixels
 from wdsproc.format.selectors import Selector, group_fields
 from wdsproc.format.shard import OpenShard, naming
 
-_MOST_BYTES = 32 << 20
+_MOST_BYTES, _FIRST_BYTES = 16 << 20, 4 << 20
 _MOST_SHARDS = 64
 _SAMPLES_DECODED = 32
 
@@ -26,12 +27,14 @@ class Peek:
 
     specs: dict[str, FieldSpec] = field(default_factory=dict)
     examples: dict[str, Any] = field(default_factory=dict)
+    sizes: Counter[str] = field(default_factory=Counter)  # Bytes in the decoded samples.
     n_decoded: int = 0
     counts: list[int] = field(default_factory=list)  # Of the shards that were read to their end.
 
 
-def peek(shards: Sequence[ShardLocation]) -> Peek:
-    found, budget = Peek(), _MOST_BYTES
+def peek(shards: Sequence[ShardLocation], count: bool = False) -> Peek:
+    """With `count`, a small dataset is read to its end."""
+    found, budget = Peek(), _MOST_BYTES if count else _FIRST_BYTES
     for location in shards[:_MOST_SHARDS]:
         with naming(location), OpenShard(location) as shard:
             index = shard.scan(stop_after=budget)
@@ -39,24 +42,25 @@ def peek(shards: Sequence[ShardLocation]) -> Peek:
             for sample in islice(shard.samples(index), _SAMPLES_DECODED - found.n_decoded):
                 found.n_decoded += 1
                 for text, selector in selectors.items():
-                    if not selector.positions(sample.fields):
+                    if not (positions := selector.positions(sample.fields)):
                         continue
+                    found.sizes[text] += sum(sample.sizes[position] for position in positions)
                     try:
                         value = b"" if codecs.needs_torch(text) else selector.fetch(sample)
                     except SampleError:
                         value = b""
-                    add_specs(found.specs, {text: _spec(text, value)})
+                    add_specs(found.specs, {text: spec_of(text, value)})
                     found.examples.setdefault(text, value)
         if not index.whole:
             break
         found.counts.append(len(index))
         budget -= int(index.spans[:, :2].sum(axis=1).max(initial=0))
-        if budget <= 0 or (location.is_pipe and found.n_decoded):
+        if budget <= 0 or (location.is_pipe and found.n_decoded) or (found.n_decoded == _SAMPLES_DECODED and not count):
             break
     return found
 
 
-def _spec(field: str, value: Any) -> FieldSpec:
+def spec_of(field: str, value: Any) -> FieldSpec:
     if isinstance(value, PendingPixels):
         return FieldSpec("uint8", value.shape)
     if isinstance(value, np.ndarray):

@@ -1,7 +1,6 @@
 """`wdsproc init`: a recipe that runs as it is, for the fields that a dataset has."""
 
 import os
-import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import Any
@@ -12,6 +11,7 @@ from wdsproc import terminal
 from wdsproc.errors import UsageError
 from wdsproc.format import codecs, video
 from wdsproc.format.addresses import PIPE, is_remote, local_path
+from wdsproc.format.captions import caption_places
 from wdsproc.format.dataset import open_dataset
 from wdsproc.format.locations import shard_names, split_names
 from wdsproc.format.pixels import PendingPixels
@@ -20,7 +20,6 @@ from wdsproc.viewer.peek import peek
 _MODELS = {"frames": "facebook/dinov2-small", "text": "sentence-transformers/sentence-t5-base"}
 _STEP_NAMES = {"frames": "dino", "text": "t5"}
 _MOST_STEPS_OF_A_KIND = 3
-_CAPTION_KEY = re.compile(r"captions?|texts?|description|prompt|task", re.IGNORECASE)
 _OWN_STEP = """\
   # mine:
   #   use: my_steps.py:embed    # def embed(batch): one result for each sample
@@ -66,18 +65,8 @@ def _candidates(field: str, value: Any) -> Iterator[tuple[str, str]]:
     """Pairs of a built-in step and a selector that suits it."""
     if isinstance(value, PendingPixels) or codecs.extension(field) in video.EXTENSIONS:
         yield "frames", field
-    elif _is_text(value):
-        yield "text", field
     else:
-        is_list = isinstance(value, list) and bool(value)
-        entry = value[0] if is_list else value
-        for key, item in entry.items() if isinstance(entry, dict) else ():
-            if _CAPTION_KEY.fullmatch(str(key)) and _is_text(item):
-                yield "text", f"{field}:{'[].' if is_list else ''}{key}"
-
-
-def _is_text(value: Any) -> bool:
-    return isinstance(value, str) or (isinstance(value, list) and {type(item) for item in value} == {str})
+        yield from (("text", field + place) for place, _ in caption_places(value))
 
 
 def _dump(value: dict[str, Any]) -> str:

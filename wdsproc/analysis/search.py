@@ -1,0 +1,109 @@
+"""`wdsproc search`: the exact nearest samples by cosine, a block of samples at a time."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from wdsproc.errors import SampleError, UsageError
+from wdsproc.format.addresses import Addresses
+from wdsproc.format.captions import captions_of
+from wdsproc.format.dataset import open_dataset
+from wdsproc.format.info import steps_selected
+from wdsproc.format.reading import find_sample, read_shards
+from wdsproc.format.sample import Sample
+from wdsproc.format.selectors import Selector
+from wdsproc.format.shard import naming
+from wdsproc.steps.origins import Entry, require_same_model
+from wdsproc.steps.recorded import embed_text
+from wdsproc.terminal import PassedOver, warn
+
+_NUMBERS_PER_BLOCK = 1 << 20
+
+
+@dataclass(frozen=True)
+class Match:
+    key: str
+    shard: str
+    score: float
+    caption: str | None
+
+
+def search(shards: Addresses, selector: Selector, text: str | None, key: str | None, top: int = 10) -> list[Match]:
+    """A sample with several captions scores as its best one. A sequence counts as its mean."""
+    dataset = open_dataset(shards)
+    makers = [step for info in dataset.infos.values() for step in steps_selected(info, selector)]
+    step = makers[0] if makers else None
+    require_same_model(step, makers, "the first folder's field")
+    own = None
+    if key is not None:
+        sample, location = find_sample(dataset, key)
+        with naming(f"{location}: key {key}"):
+            query, own = _rows(selector.read(sample), step), (location, key)
+    elif step is None:
+        raise UsageError(f"the dataset records no model for {selector.text}, so search it by --key")
+    else:
+        query = np.atleast_2d(embed_text(step, text or ""))
+    if not query.any():
+        raise UsageError("the query's embedding is empty or all zeros")
+    direction = _unit(query.mean(axis=0, dtype=np.float64))
+    best: list[Match] = []
+    unusable = PassedOver()
+    for samples, location in read_shards(dataset, "search"):
+        others = (sample for sample in samples if (location, sample.key) != own)
+        for block in _blocks(others, selector, step, len(direction), unusable):
+            scores = _unit(np.concatenate([rows for _, rows in block], dtype=np.float64)) @ direction
+            starts = np.cumsum([0, *(len(rows) for _, rows in block)])
+            each = np.maximum.reduceat(scores, starts[:-1])
+            for place in np.argsort(-each, kind="stable")[:top].tolist():
+                if len(best) < top or each[place] > best[top - 1].score:
+                    sample, row = block[place][0], int(scores[starts[place] : starts[place + 1]].argmax())
+                    best.append(Match(sample.key, location.stem, float(each[place]), _caption(sample, step, row)))
+            best = sorted(best, key=lambda match: -match.score)[:top]
+    if unusable.count:
+        warn(f"warning: {unusable}")
+    return best
+
+
+def _blocks(
+    samples: Iterable[Sample], selector: Selector, step: Entry | None, width: int, unusable: PassedOver
+) -> Iterator[list[tuple[Sample, np.ndarray]]]:
+    block, size = [], 0
+    for sample in samples:
+        try:
+            if (rows := _rows(selector.read(sample), step)).shape[1] != width:
+                raise SampleError(f"it is {rows.shape[1]} wide, and the query is {width}")
+        except SampleError as error:
+            unusable.add(f"key {sample.key}: {error}")
+            continue
+        block.append((sample, rows))
+        if (size := size + max(rows.size, 256)) >= _NUMBERS_PER_BLOCK:
+            yield block
+            block, size = [], 0
+    if block:
+        yield block
+
+
+def _rows(value: Any, step: Entry | None) -> np.ndarray:
+    """(K, D): a row for each caption, or one for all else."""
+    if not (isinstance(value, np.ndarray) and value.dtype.kind in "iuf" and value.ndim and value.size):
+        raise SampleError("it has no array of numbers there")
+    if not np.isfinite(value).all():
+        raise SampleError("it holds NaN or infinity")
+    is_list = step is not None and step["use"] == "text" and value.ndim > 1 + (step["options"]["output"] == "tokens")
+    grouped = value.reshape(len(value) if is_list else 1, -1, value.shape[-1])
+    rows: np.ndarray = grouped[:, 0] if grouped.shape[1] == 1 else grouped.mean(axis=1, dtype=np.float64)
+    return rows
+
+
+def _unit(vectors: np.ndarray) -> np.ndarray:
+    unit: np.ndarray = vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(1e-300)
+    return unit
+
+
+def _caption(sample: Sample, step: Entry | None, row: int) -> str | None:
+    if step and step["use"] == "text" and (source := Selector(step["options"]["from"])).positions(sample.fields):
+        texts = source.read(sample)
+        return str(texts[row] if isinstance(texts, list) else texts).strip()
+    return next(iter(captions_of(sample)), None)

@@ -1,0 +1,68 @@
+"""`wdsproc inspect --key`: each field of one sample."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from wdsproc import terminal
+from wdsproc.errors import SampleError
+from wdsproc.format.locations import ShardLocation
+from wdsproc.format.pixels import PendingPixels
+from wdsproc.format.sample import Sample
+from wdsproc.format.selectors import Selector, group_fields
+from wdsproc.viewer.peek import spec_of
+
+_FIRST_VALUES, _WIDEST = 6, 400
+
+
+def describe_sample(sample: Sample, location: ShardLocation) -> dict[str, Any]:
+    """Plain JSON values. Of an array, only the first values and the range."""
+    fields = {}
+    for name in group_fields(sample.fields):
+        selector = Selector.of_field(name)
+        size = sum(sample.sizes[position] for position in selector.positions(sample.fields))
+        try:
+            value = selector.fetch(sample)
+        except SampleError as error:
+            fields[name] = {"dtype": "unreadable", "shape": None, "size": size, "error": str(error)}
+        else:
+            fields[name] = spec_of(name, value).declaration(1) | {"size": size} | _content(value)
+    return {"key": sample.key, "shard": str(location), "fields": fields}
+
+
+def sample_lines(found: dict[str, Any]) -> Iterator[str]:
+    yield f"{found['key']} in {found['shard']}"
+    rows = [
+        (name, field["dtype"], terminal.shape(field["shape"]), terminal.size(field["size"]), _summary(field))
+        for name, field in found["fields"].items()
+    ]
+    yield from terminal.table([("field", "dtype", "shape", "size", "value"), *rows])
+
+
+def _content(value: Any) -> dict[str, Any]:
+    if isinstance(value, PendingPixels | bytes):
+        return {}
+    if not (isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and value.size):
+        return {"value": _plain(value)}
+    numbers = {"first": value.ravel()[:_FIRST_VALUES], "min": value.min(), "max": value.max()}
+    return {name: _plain(number.tolist()) for name, number in numbers.items()}
+
+
+def _plain(value: Any) -> Any:
+    """Whatever JSON lacks, NaN included, becomes text."""
+    text = json.dumps(value, skipkeys=True, default=lambda other: " ".join(repr(other).split())[:_WIDEST])
+    return json.loads(text, parse_constant=str)
+
+
+def _summary(field: dict[str, Any]) -> str:
+    if "first" in field:
+        low, high, *first = (
+            f"{it:.4g}" if isinstance(it, float) else str(it) for it in (field["min"], field["max"], *field["first"])
+        )
+        is_whole = np.prod(field["shape"]) <= _FIRST_VALUES
+        return " ".join(first) + ("" if is_whole else f" ... (from {low} to {high})")
+    value = field.get("value", field.get("error", ""))
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= _WIDEST else f"{text[:_WIDEST]} ... (--json has all of it)"

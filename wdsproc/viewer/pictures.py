@@ -1,0 +1,131 @@
+"""A sample as moving pictures: its frames, its video, or its motion beside the reconstruction."""
+
+import io
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from PIL import Image
+
+from wdsproc.errors import SampleError, UsageError
+from wdsproc.format import codecs, images, video
+from wdsproc.format.arrays import NPY_HEADER_BYTES, describe_npy
+from wdsproc.format.info import Info, declared
+from wdsproc.format.sample import Sample
+from wdsproc.format.selectors import Selector, group_fields
+from wdsproc.models import motion
+from wdsproc.terminal import warn
+from wdsproc.viewer.skeleton import draw_motion
+
+if TYPE_CHECKING:
+    from wdsproc.loader.motion_codec import MotionCodec
+
+_DEFAULT_FPS = 12
+_VIDEO_FRAMES_PER_PICTURE = 3  # A video's length is unknown until its end, so its beginning is shown.
+
+
+@dataclass
+class Film:
+    field: str
+    frames: list[Image.Image]
+    fps: float
+
+    def save(self, target: Path | io.BytesIO, format: str, **options: int) -> None:
+        """Looping. GIF counts in hundredths of a second, so the delays vary to keep the rate."""
+        delays = np.diff(np.round(np.arange(len(self.frames) + 1) * 100 / self.fps).astype(int)).clip(2) * 10
+        first, *others = self.frames
+        duration = delays.tolist() if others else 0
+        first.save(target, format, save_all=True, append_images=others, duration=duration, loop=0, **options)
+
+
+class Projectionist:
+    def __init__(self, info: Info) -> None:
+        self._fps = info["fps"] if isinstance(info.get("fps"), int | float) and info["fps"] > 0 else _DEFAULT_FPS
+        steps = declared(info, "steps").items()
+        self._latents = next(((name, step) for name, step in steps if step["use"] == "motion"), None)
+
+    def films(self, sample: Sample, most_frames: int, side: int) -> Iterator[Film]:
+        """Sequences first. Long ones are thinned out, and large pictures are shrunk to `side`."""
+        for field in sorted(
+            group_fields(sample.fields),
+            key=lambda field: codecs.extension(field) in images.EXTENSIONS and "*" not in field,
+        ):
+            selector, kind = Selector.of_field(field), codecs.extension(field)
+            if kind in images.EXTENSIONS:
+                positions = selector.positions(sample.fields)
+                times, stride = _thinned(len(positions), most_frames)
+                pixels = (selector.read(sample.pick([positions[time]])) for time in times)
+                yield _film(field, (it.reshape(it.shape[-3:]) for it in pixels), side, self._fps / stride)
+            elif kind in video.EXTENSIONS:
+                frames = video.video_frames(io.BytesIO(selector.read(sample)))
+                chosen = islice(frames, 0, most_frames * _VIDEO_FRAMES_PER_PICTURE, _VIDEO_FRAMES_PER_PICTURE)
+                timed = [(frame.time or 0, _shrunk(video.to_rgb(frame), side)) for frame in chosen]
+                if timed:
+                    seconds = timed[-1][0] - timed[0][0]
+                    fps = (len(timed) - 1) / seconds if seconds > 0 else _DEFAULT_FPS
+                    yield Film(field, [picture.resize(timed[0][1].size) for _, picture in timed], fps)
+            elif field.lower().endswith("npy") and is_motion(sample, selector):
+                yield self._motion_film(sample, selector, most_frames, min(side, 320))
+
+    def _motion_film(self, sample: Sample, selector: Selector, most_frames: int, side: int) -> Film:
+        clips = {"": selector.read(sample)}
+        if most_frames > 1 and self._latents and self._codec:
+            latents = Selector.of_field(f"{self._latents[0]}.npy").read(sample)
+            if len(decoded := self._codec.decode(latents)):
+                clips = {"original": clips[""], "from its latents": decoded}
+        if not all(np.isfinite(clip).all() for clip in clips.values()):
+            raise SampleError(f"{selector.text} holds NaN or infinity")
+        times, stride = _thinned(len(next(iter(clips.values()))), most_frames)
+        return Film(selector.text, draw_motion(clips, times, side), motion.FPS / stride)
+
+    @cached_property
+    def _codec(self) -> "MotionCodec | None":
+        from wdsproc.loader.motion_codec import MotionCodec
+
+        assert self._latents is not None
+        try:
+            return MotionCodec.from_entry(self._latents[1])
+        except UsageError as error:
+            warn(f"note: there is no reconstruction from the latents: {str(error).partition('. Say')[0]}")
+            return None
+
+
+def is_motion(sample: Sample, selector: Selector) -> bool:
+    (at, *_) = selector.positions(sample.fields)
+    try:
+        dtype, shape, _ = describe_npy(
+            sample.sources[at].read(sample.offsets[at], min(sample.sizes[at], NPY_HEADER_BYTES))
+        )
+    except (SampleError, ValueError, IndexError):
+        return False
+    return dtype.startswith("float") and shape[1:] == (motion.WIDTH,) and shape[0] > 0
+
+
+def write_gif(path: Path, sample: Sample, info: Info) -> str:
+    film = next(Projectionist(info).films(sample, most_frames=300, side=512), None)
+    if film is None:
+        raise UsageError(f"the sample {sample.key} has no frames, video or motion clip")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    film.save(path, "GIF")
+    return f"{path}: {film.field} of {sample.key}"
+
+
+def _thinned(length: int, most: int) -> tuple[range, int]:
+    """Evenly spaced times and their stride. A single one is the middle."""
+    stride = -(-length // most)
+    return range(length // 2 if most == 1 else 0, length, stride), stride
+
+
+def _film(field: str, frames: Iterator[np.ndarray], side: int, fps: float) -> Film:
+    first, *others = (_shrunk(pixels, side) for pixels in frames)
+    return Film(field, [first, *(picture.resize(first.size) for picture in others)], fps)
+
+
+def _shrunk(pixels: np.ndarray, side: int) -> Image.Image:
+    picture = Image.fromarray(pixels)
+    picture.thumbnail((side, side))
+    return picture

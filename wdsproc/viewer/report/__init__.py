@@ -1,0 +1,1 @@
+"""`wdsproc inspect --html`: one page that needs no network."""

@@ -1,0 +1,63 @@
+"""The samples that the page shows in full."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from wdsproc.errors import SampleError, UsageError
+from wdsproc.format.info import Info, declared
+from wdsproc.format.remote_sources import fetch_together
+from wdsproc.format.sample import Sample
+from wdsproc.format.selectors import Selector
+from wdsproc.viewer.pictures import Projectionist
+from wdsproc.viewer.report.sampling import data_address
+
+_CARDS, _FILMS_PER_CARD, _MOST_FRAMES, _SIDE = 12, 2, 48, 200
+_MOST_DIMENSIONS, _CURVE_POINTS = 8, 200
+
+
+def cards(samples: Sequence[Sample], info: Info, projectionist: Projectionist) -> Iterator[dict[str, Any]]:
+    """Each names its sample's number, and has its films and its actions."""
+    actions = next((_Actions(name, it) for name, it in declared(info, "steps").items() if it["use"] == "actions"), None)
+    for number in np.linspace(0, len(samples) - 1, min(_CARDS, len(samples))).round().astype(int).tolist():
+        (sample,) = fetch_together([samples[number]])
+        card: dict[str, Any] = {"sample": number, "films": [], "actions": None, "problem": None}
+        try:
+            films = islice(projectionist.films(sample, _MOST_FRAMES, _SIDE), _FILMS_PER_CARD)
+            card["films"] = [
+                {
+                    "field": film.field,
+                    "address": data_address(film),
+                    "is_wide": film.frames[0].width > 1.5 * film.frames[0].height,
+                }
+                for film in films
+            ]
+            card["actions"] = actions and actions.curves(sample)
+        except (SampleError, UsageError) as error:
+            card["problem"] = str(error)
+        yield card
+
+
+class _Actions:
+    def __init__(self, name: str, entry: dict[str, Any]) -> None:
+        from wdsproc.loader.action_codec import ActionCodec
+
+        self._codec, self._options = ActionCodec(entry), entry["options"]
+        self._stored = [Selector.of_field(name + suffix) for suffix in (".npy", "_mask.npy")]
+
+    def curves(self, sample: Sample) -> dict[str, Any]:
+        """For each dimension, the actions and what their tokens decode to."""
+        tokens, mask = (selector.read(sample) for selector in self._stored)
+        state = Selector(self._options["relative_to"]).read(sample) if self._options["relative_to"] else None
+        decoded = self._codec.decode(tokens, mask, state, relaxed=self._options["overflow"] == "truncate")
+        dims = self._options["dims"] or list(range(decoded.shape[1]))
+        source = Selector(self._options["from"])
+        original = source.read(sample)[:, dims] if source.positions(sample.fields) else np.empty((0, len(dims)))
+        stride = -(-len(decoded) // _CURVE_POINTS)
+        shown = {"original": original, "decoded": decoded}
+        curves = {
+            name: rows[::stride, :_MOST_DIMENSIONS].T.astype(float).round(5).tolist() for name, rows in shown.items()
+        }
+        return curves | {"dims": dims[:_MOST_DIMENSIONS], "n_dims": len(dims), "n_tokens": int(mask.sum())}

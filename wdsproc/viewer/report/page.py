@@ -1,0 +1,103 @@
+"""Put the page together. Text from the data reaches it only through the template's escaping, or as JSON."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from plotly.offline import get_plotlyjs
+
+from wdsproc import __version__, terminal
+from wdsproc.format.addresses import Addresses, public
+from wdsproc.format.dataset import find_dataset
+from wdsproc.format.files import write_whole
+from wdsproc.viewer.overview import maker_of, overview
+from wdsproc.viewer.pictures import Projectionist
+from wdsproc.viewer.report.embeddings import maps_and_warnings
+from wdsproc.viewer.report.gallery import cards
+from wdsproc.viewer.report.sampling import Glimpse, draw_samples, glimpse
+
+_MOST_REJECTED, _MOST_COLOURS = 200, 12
+
+
+def write_report(shards: Addresses, path: Path, most_samples: int = 500, seed: int = 0) -> str:
+    dataset, summary = find_dataset(shards), overview(shards, _MOST_REJECTED)
+    drawn, n_shards = draw_samples(dataset, most_samples, seed)
+    projectionist, glimpses = Projectionist(dataset.info), []
+    with terminal.Progress("report") as progress:
+        for sample, stem in drawn:
+            glimpses.append(glimpse(sample, stem, dataset.info, projectionist))
+            progress.update(len(glimpses) / len(drawn), len(glimpses))
+    maps, warnings = maps_and_warnings(glimpses)
+    if faulty := [it for it in glimpses if it.problems]:
+        first = f"{faulty[0].key}: {faulty[0].problems[0]}"
+        warnings.append(
+            f"{terminal.count(len(faulty), 'sampled item')} could not be read in full. The first is {first}"
+        )
+    if summary["complete"] is False:
+        warnings.insert(0, "The dataset is unfinished, or some of its shards are missing.")
+    data = {
+        "samples": [
+            {name: getattr(it, name) for name in ("key", "shard", "captions", "picture", "labels", "rewards")}
+            for it in glimpses
+        ],
+        "cards": list(cards([sample for sample, _ in drawn], dataset.info, projectionist)),
+        "maps": maps,
+        "colourings": _colourings(glimpses),
+        "rewards": list(dict.fromkeys(name for it in glimpses for name in it.rewards)),
+        "histograms": _histograms(glimpses),
+    }
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {
+        "size": terminal.size,
+        "shape": terminal.shape,
+        "tally": terminal.tally,
+        "counted": terminal.count,
+    }
+    template, style, script = (
+        files(__package__).joinpath(f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
+    )
+    page = environment.from_string(template).render(
+        title=", ".join(os.path.basename(public(folder)) for folder in list(dataset.infos)[:4]) or "shards",
+        description=dataset.info.get("description"),
+        summary=summary,
+        maker_of=maker_of,
+        warnings=warnings,
+        data=data,
+        drawn={"samples": len(drawn), "shards": n_shards, "seed": seed},
+        version=__version__,
+        own={"style": style, "script": script, "plotly": get_plotlyjs()},
+    )
+    write_whole(path, page.encode(errors="replace"), path.parent)
+    return f"{path}: a report on {terminal.count(len(drawn), 'sample')}" + "".join(
+        f"\n  warning: {it}" for it in warnings
+    )
+
+
+def _colourings(glimpses: Sequence[Glimpse]) -> list[dict[str, Any]]:
+    """The labels that tell samples apart, the most telling first: a few named classes, then numbers."""
+    found = []
+    for name in dict.fromkeys(name for it in glimpses for name in it.labels):
+        values = Counter(it.labels[name] for it in glimpses if name in it.labels)
+        is_number = not any(isinstance(value, str) for value in values)
+        if len(values) > 1 and (is_number or len(values) < values.total()):
+            classes = None if is_number else sorted(str(value) for value, _ in values.most_common(_MOST_COLOURS - 1))
+            found.append(((is_number, len(values)), {"name": name, "classes": classes}))
+    return [colouring for _, colouring in sorted(found, key=lambda pair: pair[0])]
+
+
+def _histograms(glimpses: Sequence[Glimpse]) -> list[dict[str, Any]]:
+    """Of the lengths that vary, each once, and of all token counts."""
+    found: dict[tuple[int, ...], str] = {}
+    for name in sorted({name for it in glimpses for name in it.lengths}):
+        values = tuple(it.lengths[name] for it in glimpses if name in it.lengths)
+        if len(set(values)) > 1 or name.startswith("tokens"):
+            found.setdefault(values, name)
+    if words := tuple(len(caption.split()) for it in glimpses for caption in it.captions):
+        found.setdefault(words, "words in a caption")
+    return [{"title": name, "values": values} for values, name in found.items()]
