@@ -5,6 +5,10 @@ import pytest
 
 from helpers import Job
 
+# Tests run two at a time, and idle threads that spin would starve the other.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path_factory, monkeypatch):

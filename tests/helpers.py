@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 import tarfile
@@ -23,8 +24,13 @@ from wdsproc.steps.pins import Pins
 from wdsproc.viewer.overview import overview
 
 ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 COMMAND = [sys.executable, "-m", "wdsproc"]
 COUNTING_STEPS = Path(__file__).with_name("counting_steps.py")
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 def tar_bytes(members, mode="w", **options):

@@ -1,11 +1,17 @@
 import os
 import secrets
+import shutil
 import socket
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import s3fs
 from servers import S3, S3_PORT
 
+from demo.sequences import write_split
+from helpers import ROOT
 from wdsproc.format import remote
 
 
@@ -50,3 +56,16 @@ def s3_server(tmp_path_factory):
 def bucket(s3_server):
     """A new prefix, and a client that is not wdsproc's."""
     return f"s3://data/{secrets.token_hex(4)}", s3fs.S3FileSystem(skip_instance_cache=True, use_listings_cache=False)
+
+
+@pytest.fixture(scope="session")
+def checkout(tmp_path_factory):
+    """A folder in which `make shards` has run, on sequences of two frames to save time."""
+    folder = tmp_path_factory.mktemp("checkout")
+    shutil.copytree(ROOT / "shards", folder / "shards", ignore=lambda _, names: [n for n in names if ".yaml" not in n])
+    (folder / "tools").symlink_to(ROOT / "tools")
+    for seed, split in enumerate(("train", "val")):
+        write_split(folder / "shards/raw" / split, 5, seed, n_frames=2)
+    command = ["make", "-f", ROOT / "Makefile", "shards", "READY=", f"BIN={Path(sys.executable).parent}"]
+    subprocess.run(command, cwd=folder, check=True, env=os.environ | {"MAKEFLAGS": ""})
+    return folder

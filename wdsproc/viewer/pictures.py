@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from wdsproc.loader.motion_codec import MotionCodec
 
 _DEFAULT_FPS = 12
-_VIDEO_FRAMES_PER_PICTURE = 3  # A video's length is unknown until its end, so its beginning is shown.
+_VIDEO_FRAMES = 300  # A video's length is unknown until its end, so its beginning is shown.
 
 
 @dataclass
@@ -61,8 +61,9 @@ class Projectionist:
                 pixels = (selector.read(sample.pick([positions[time]])) for time in times)
                 yield _film(field, (it.reshape(it.shape[-3:]) for it in pixels), side, self._fps / stride)
             elif kind in video.EXTENSIONS:
+                stride = min(3, max(1, _VIDEO_FRAMES // most_frames))
                 frames = video.video_frames(io.BytesIO(selector.read(sample)))
-                chosen = islice(frames, 0, most_frames * _VIDEO_FRAMES_PER_PICTURE, _VIDEO_FRAMES_PER_PICTURE)
+                chosen = islice(frames, 0, most_frames * stride, stride)
                 timed = [(frame.time or 0, _shrunk(video.to_rgb(frame), side)) for frame in chosen]
                 if timed:
                     seconds = timed[-1][0] - timed[0][0]

@@ -22,9 +22,9 @@ def draw_motion(clips: Mapping[str, np.ndarray], times: Sequence[int], side: int
     for time in times:
         frames.append(frame := Image.new("RGB", (side * len(figures), side)))
         for place, (label, joints) in enumerate(figures.items()):
-            panel = _panel(joints[: time + 1], side * _OVERSAMPLING, _COLOURS[place]).reduce(_OVERSAMPLING)
-            ImageDraw.Draw(panel).text((6, 4), label, (100, 108, 120), font_size=max(11, side // 22))
-            frame.paste(panel, (side * place, 0))
+            panel = _panel(joints[: time + 1], side * _OVERSAMPLING, _COLOURS[place])
+            ImageDraw.Draw(panel).text((12, 8), label, (100, 108, 120), font_size=26)
+            frame.paste(panel.reduce(_OVERSAMPLING), (side * place, 0))
     return frames
 
 

@@ -13,11 +13,11 @@ function element(parent, tag, text = "") {
   return child;
 }
 
-function plot(target, traces, { x, y, bare, ...layout } = {}) {
+function plot(target, traces, { x, y, bare, dtick, ...layout } = {}) {
   const axis = (text) => ({ title: { text, standoff: 6 }, gridcolor: "#edf0f5", zeroline: false, automargin: true, visible: !bare });
   Plotly.react(target, traces, {
     margin: { l: 4, r: 6, t: 6, b: 4 }, font: { family: "system-ui, sans-serif", size: 11, color: "#667085" },
-    showlegend: false, hovermode: "closest", xaxis: axis(x), yaxis: axis(y), ...layout,
+    showlegend: false, hovermode: "closest", xaxis: { ...axis(x), dtick }, yaxis: axis(y), ...layout,
   }, { displayModeBar: false, responsive: true });
 }
 
@@ -50,7 +50,7 @@ function show(number) {
   const list = element(panel, "dl");
   for (const [name, value] of [["shard", sample.shard], ...Object.entries(sample.labels)]) {
     if (sample.captions.includes(value)) continue;
-    element(list, "dt", name.split(":").pop()).title = name;
+    element(list, "dt", name.split(":").pop().replace("[0].", "")).title = name;
     element(list, "dd", typeof value === "number" ? String(+value.toPrecision(12)) : value);
   }
   element(panel, "p", "Point at a sample to see it here. Click to keep it.").className = "note";
@@ -91,7 +91,7 @@ for (const map of document.querySelectorAll(".map")) {
 document.querySelectorAll(".histogram").forEach((target, at) => {
   const { values } = data.histograms[at], low = Math.min(...values);
   const xbins = { start: low - 0.5, size: Math.ceil((Math.max(...values) - low + 1) / 40) };
-  plot(target, [{ type: "histogram", x: values, xbins, marker: { color: PALETTE[0] }, hoverinfo: "x+y" }], { y: "count", bargap: 0.08 });
+  plot(target, [{ type: "histogram", x: values, xbins, marker: { color: PALETTE[0] }, hoverinfo: "x+y" }], { y: "count", bargap: 0.08, dtick: Math.max(...values) - low < 8 ? 1 : undefined });
 });
 
 for (const target of document.querySelectorAll(".spark")) {

@@ -98,6 +98,6 @@ def _histograms(glimpses: Sequence[Glimpse]) -> list[dict[str, Any]]:
         values = tuple(it.lengths[name] for it in glimpses if name in it.lengths)
         if len(set(values)) > 1 or name.startswith("tokens"):
             found.setdefault(values, name)
-    if words := tuple(len(caption.split()) for it in glimpses for caption in it.captions):
+    if len(set(words := tuple(len(caption.split()) for it in glimpses for caption in it.captions))) > 1:
         found.setdefault(words, "words in a caption")
     return [{"title": name, "values": values} for values, name in found.items()]
