@@ -11,7 +11,7 @@ export JOB_OUTPUT := $(call given,OUTPUT)
 export JOB_SHARDS := $(call given,SHARDS)
 unexport RECIPE INPUT OUTPUT SHARDS
 
-.PHONY: shards example test test-integration lint bench
+.PHONY: shards example test test-integration lint bench gpu-check
 
 # make shards [RECIPE=job.yaml [INPUT=...] [OUTPUT=...]] [ARGS="--device cpu"]
 shards: $(READY)
@@ -51,6 +51,10 @@ lint: $(READY)
 # make bench [ARGS="run loader"]
 bench: $(READY)
 	PYTHONPATH=tools $(BIN)/python -m bench $(ARGS)
+
+# It needs no network, so it takes .venv if that is there, and else the Python at hand.
+gpu-check:
+	PYTHONPATH="$(CURDIR):$(CURDIR)/tools" $(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON)) -m gpu_check $(ARGS)
 
 $(READY): requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv

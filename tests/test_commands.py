@@ -86,6 +86,7 @@ def test_inspect_anyones_shards(tmp_path):
     write_tar(tmp_path / "s.tgz", members | {"2.x.npy": npy(np.ones(4, np.int8))}, "w:gz")
     found = json.loads(cli("inspect", tmp_path, "--json").stdout)
     assert (found["n_shards"], found["n_samples"], found["complete"]) == (1, 2, None)
+    assert sum(spec.pop("share") for spec in found["fields"].values()) == pytest.approx(1)
     assert found["fields"] == {
         "f_*.png": {"dtype": "uint8", "shape": [None, 24, 32, 3]},
         "x.npy": {"dtype": "int8", "shape": [4], "optional": True},

@@ -35,7 +35,7 @@ def opened(browser, shards, path, **options):
 
 def click_outermost_point(page):
     """Its place among the samples."""
-    number = page.evaluate("data.maps[0].x.indexOf(Math.max(...data.maps[0].x))")
+    number = page.evaluate("(xs = data.maps[0].x.map(Math.abs)).indexOf(Math.max(...xs))")
     point = page.locator(".map").first.locator(".point").nth(number)
     point.scroll_into_view_if_needed()
     point.click(force=True, delay=100)
@@ -70,7 +70,7 @@ def test_a_click_shows_its_sample_and_text_stays_text(browser, job):
         number = click_outermost_point(page)
         expect(page.locator("#chosen h3")).to_have_text(f"<b>{number}")
         expect(page.locator("#chosen p").first).to_have_text(f"{number} {NASTY}")
-        assert number != 0 and page.locator("#chosen img").count() == 1
+        assert number == 17 and page.locator("#chosen img").count() == 1
         assert page.locator("#legend span").all_inner_texts()[1] == "plain"
         assert "flat.npy: constant" in page.inner_text(".warning") and "<b>29" in page.inner_text("#rejected")
     with opened(browser, job.out, job.folder / "few.html", most_samples=10, seed=3) as page:

@@ -4,9 +4,17 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from bench import actions, loader, motion, run, scale, video
+from bench import actions, loader, models, motion, run, scale, video
 
-SUITES = {"run": run, "scale": scale, "loader": loader, "motion": motion, "actions": actions, "video": video}
+SUITES = {
+    "run": run,
+    "scale": scale,
+    "loader": loader,
+    "models": models,
+    "motion": motion,
+    "actions": actions,
+    "video": video,
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

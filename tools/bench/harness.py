@@ -31,15 +31,18 @@ def rate(work: Callable[[], int]) -> float:
     return work() / (time.perf_counter() - started)
 
 
+def run_seconds(summary, output: Path) -> float:
+    """From when the worker had loaded its models to when the dataset was finished."""
+    loading = summary.stage_seconds["load models"] / len(summary.workers)
+    return (output / "dataset_info.json").stat().st_mtime - summary.work_began_at - loading
+
+
 def step_rate(shards: Path, step: dict, n_items: int) -> float:
-    """Of a whole run with this one step, less the time that it takes to load."""
+    """Of a run with this one step, without start-up."""
     from wdsproc import run
 
     shutil.rmtree(output := shards.with_name("out"), ignore_errors=True)
-    started = time.time()
-    summary = run({"input": shards, "output": output, "steps": {"new": step}}, device="cpu")
-    finished = (output / "dataset_info.json").stat().st_mtime  # The worker's exit comes after this.
-    return n_items / (finished - started - summary.stage_seconds["load models"])
+    return n_items / run_seconds(run({"input": shards, "output": output, "steps": {"new": step}}, device="cpu"), output)
 
 
 def compare(
@@ -47,7 +50,7 @@ def compare(
     n_cores: int,
     ours: Callable[[], float],
     baseline: Callable[[], float],
-    target: float,
+    target: float | None,
     n_rounds: int = ROUNDS,
 ) -> None:
     """The sides take turns, so that a busy spell slows both. The round with the median ratio is shown."""
@@ -56,11 +59,12 @@ def compare(
     ratio = statistics.median_low(ratios)
     our_rate, their_rate = rounds[ratios.index(ratio)]
     figures = f"{our_rate:,.1f}/s against {their_rate:,.1f}/s = {ratio:.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
-    report(f"{title}, {n_cores} core{'s' * (n_cores > 1)}", figures, f"{target:g}x", ratio >= target)
+    report(f"{title}, {n_cores} core{'s' * (n_cores > 1)}", figures, target and f"{target:g}x", ratio >= (target or 0))
 
 
-def report(title: str, figures: str, target: str, is_met: bool) -> None:
-    print(f"  {title:<40} {figures:<58} target {target}: {'met' if is_met else 'MISSED'}", flush=True)
+def report(title: str, figures: str, target: str | None = None, is_met: bool = True) -> None:
+    verdict = f"target {target}: {'met' if is_met else 'MISSED'}" if target else ""
+    print(f"  {title:<52} {figures:<58} {verdict}", flush=True)
 
 
 def core_counts() -> list[int]:

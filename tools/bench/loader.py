@@ -18,18 +18,21 @@ def main(folder: Path) -> None:
         raw = write_shards(folder / f"{name}-raw", n_shards, n_samples)
         on_cores(2, partial(_attach, raw, folder / name))
     for title, job, dataset, target in (
-        ("one array per sample", "array", "long", 25),
-        ("frames, uint8", "uint8", "medium", 3.5),
+        ("one array per sample", "array", "long", 50),
+        ("frames, uint8", "uint8", "medium", 4),
         ("frames, wdsproc.tlt12's floats", "float", "medium", 3.5),
     ):
         for cores in core_counts():
             ours = partial(best_rate, wdsproc_loader, job, folder / dataset, cores)
             compare(title, cores, ours, partial(best_rate, webdataset_loader, job, folder / "short", cores), target)
+    ours, theirs = (partial(best_rate, make, "array", folder / "medium", 1) for make in (wdsproc_loader, wids_loader))
+    compare("one array per sample, against wids", 1, ours, theirs, None, n_rounds=1)
 
 
 def best_rate(make, job: str, folder: Path, cores: int) -> float:
     """A whole epoch, with opening the dataset and starting the workers. Imports are not timed."""
     import webdataset  # noqa: F401
+    import wids  # noqa: F401
 
     from wdsproc import make_loader, tlt12  # noqa: F401
 
@@ -72,6 +75,19 @@ def webdataset_loader(job: str, folder: Path, batch_size: int, workers: int):
     shards = sorted(map(str, folder.glob("*.tar")))
     samples = webdataset.WebDataset(shards, shardshuffle=10, select_files=lambda name: name.endswith(suffix))
     return torch.utils.data.DataLoader(samples.shuffle(1000).map(decode), batch_size, num_workers=workers)
+
+
+def wids_loader(job: str, folder: Path, batch_size: int, workers: int):
+    import torch
+    import wids
+
+    def decode(sample: dict) -> dict:
+        return {"array": torch.from_numpy(np.load(sample[".new.npy"]))}
+
+    dataset = wids.ShardListDataset(
+        str(folder / "dataset_info.json"), localname=lambda url: url, transformations=[decode]
+    )
+    return torch.utils.data.DataLoader(dataset, batch_size, sampler=wids.ShardListSampler(dataset), num_workers=workers)
 
 
 def _attach(shards: list[str], output: Path) -> None:

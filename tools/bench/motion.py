@@ -1,4 +1,4 @@
-"""Motion and captions. Loading the model is timed on neither side; ours includes planning and worker start-up."""
+"""Motion and captions. Start-up and loading the model are timed on neither side."""
 
 import json
 from functools import partial
@@ -33,7 +33,7 @@ def main(folder: Path) -> None:
     ours = partial(step_rate, folder / "motion", {"use": "motion", "from": "motion.npy", **files}, _N_CLIPS)
     compare("clips, against one at a time", core_counts()[-1], ours, partial(one_clip_at_a_time, folder), 1.5)
 
-    distinct = _captions(random)
+    distinct = make_captions(random)
     captions = [*distinct, *random.choice(distinct, _N_CAPTIONS // 2).tolist()]
     random.shuffle(captions)
     with new_dataset(folder / "text", ShardLimits(max_samples=500)) as writer:
@@ -84,7 +84,7 @@ def one_encode(captions: list[str]) -> float:
     return rate(lambda: len(model.encode(captions)))
 
 
-def _captions(random: np.random.Generator) -> list[str]:
+def make_captions(random: np.random.Generator) -> list[str]:
     who = ["a person", "someone", "a man", "a woman", "the figure"]
     what = ["walks", "runs", "jumps", "turns", "waves", "kicks", "crawls", "dances", "bends down", "steps aside"]
     how = ["", "", " slowly", " quickly", " to the left", " to the right", " in a circle", " with both arms raised"]

@@ -4,7 +4,9 @@ import atexit
 import re
 from pathlib import Path
 
-JOBS = {"small_array": "latents.npy", "corner_pixels": "frame_*.jpg"}
+import numpy as np
+
+JOBS = {"small_array": "latents.npy", "corner_pixels": "frame_*.jpg", "caption_length": "txt", "corner_pixel": "jpg"}
 
 
 def small_array(batch):
@@ -13,6 +15,14 @@ def small_array(batch):
 
 def corner_pixels(batch):
     return [frames[:, 0, 0] for frames in batch]
+
+
+def caption_length(batch):
+    return [np.array([len(caption)]) for caption in batch]
+
+
+def corner_pixel(batch):
+    return [pixels[0, 0] for pixels in batch]
 
 
 class WithPeakMemory:

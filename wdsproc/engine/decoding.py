@@ -1,6 +1,7 @@
 """Decode the fields that one step reads, for one call of its encoder."""
 
 from collections.abc import Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,8 +21,10 @@ class Batch:
     rest: Sequence[Item] = ()  # Those that did not fit.
 
 
-def decode_batch(job: Job, step: KeyedStep, items: Sequence[Item], most_bytes: float) -> Batch:
-    """Take items from the front until they come to `most_bytes`."""
+def decode_batch(
+    job: Job, step: KeyedStep, items: Sequence[Item], most_bytes: float, pool: Executor | None = None
+) -> Batch:
+    """Take items from the front until they come to `most_bytes`. The pool shares out their pixels."""
     batch = Batch()
     selectors = step.step.selectors
     with job.working("decode"):
@@ -39,7 +42,7 @@ def decode_batch(job: Job, step: KeyedStep, items: Sequence[Item], most_bytes: f
             if nbytes >= most_bytes:
                 batch.rest = items[taken:]
                 break
-        columns = [decode_together(column) for column in zip(*(values for _, values in fetched), strict=True)]
+        columns = [decode_together(column, pool) for column in zip(*(values for _, values in fetched), strict=True)]
         batch.columns = [[] for _ in selectors]
         for (item, _), *values in zip(fetched, *columns, strict=True):
             if failure := next((value for value in values if isinstance(value, SampleError)), None):

@@ -17,6 +17,8 @@ from wdsproc.format.records import Note
 from wdsproc.format.sample import Sample
 from wdsproc.steps.base import Encoder, Outcome, Result, StepCodeError
 
+_GPU_CALL_BYTES = 384 << 20
+
 
 @dataclass
 class _Loaded:
@@ -38,6 +40,10 @@ class Encoders:
 
     def samples_per_call(self, step: KeyedStep) -> int:
         return step.step.samples_per_call(self.batch_size(step))
+
+    def bytes_per_call(self, step: KeyedStep) -> float:
+        """A GPU stands idle between calls, so it gets longer ones."""
+        return step.step.bytes_per_call if self._device == "cpu" else max(step.step.bytes_per_call, _GPU_CALL_BYTES)
 
     def encode(self, job: Job, step: KeyedStep, batch: Batch) -> None:
         """Give each item of the batch a result or a verdict, unless the shard fails."""

@@ -61,7 +61,7 @@ class Job:
     digest: str
 
     def __init__(self, task: Task) -> None:
-        self.task = task
+        self.task, self.began_at = task, time.time()
         self.error: str | None = None
         self.encoded = Counter[str]()
         self.constants: dict[str, dict[str, Any]] = {}  # By step key.

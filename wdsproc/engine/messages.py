@@ -58,6 +58,7 @@ class Finished:
     n_in_shard: int
     encoded: dict[str, int]  # By step.
     seconds: dict[str, float]  # By stage.
+    began_at: float
 
 
 @dataclass(frozen=True)

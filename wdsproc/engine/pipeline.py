@@ -6,6 +6,7 @@ Encoders run on the calling thread. The other stages run beside it, over bounded
 """
 
 import gc
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -21,7 +22,7 @@ from wdsproc.engine.stage import Chunks, Stage
 from wdsproc.errors import WdsprocError
 
 _CHUNK_SAMPLES = 32
-_MOST_DECODERS = 16
+_GPU_SWITCH_SECONDS = 0.0005  # The thread that launches kernels must not wait 5 ms for its turn at each one.
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 20_000  # At Python's default, a tenth of a light job goes on looking for cycles.
 _SECONDS_BETWEEN_REPORTS = 0.2
 
@@ -29,6 +30,8 @@ _SECONDS_BETWEEN_REPORTS = 0.2
 def process_shards(tasks: Iterable[Task], n_steps: int, device: str, threads: int, report: Report) -> None:
     """Each task ends in a `Finished` or a `Failed`. After a `Fatal`, the launcher must end the process."""
     gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
+    if device != "cpu":
+        sys.setswitchinterval(_GPU_SWITCH_SECONDS)
     pipeline = _Pipeline(report)
     helpers = [
         threading.Thread(target=pipeline.guard, args=(work,), daemon=True)
@@ -36,7 +39,7 @@ def process_shards(tasks: Iterable[Task], n_steps: int, device: str, threads: in
     ]
     for helper in helpers:
         helper.start()
-    pipeline.guard(lambda: pipeline.encode(n_steps, device, min(threads, _MOST_DECODERS)))
+    pipeline.guard(lambda: pipeline.encode(n_steps, device, threads))
     for helper in helpers:
         helper.join()
 
@@ -65,10 +68,10 @@ class _Pipeline:
 
     def encode(self, n_steps: int, device: str, n_decoders: int) -> None:
         encoders = Encoders(device, self._report)
-        with ThreadPoolExecutor(n_decoders) as decoders:
+        with ThreadPoolExecutor(min(n_decoders, 2)) as reader, ThreadPoolExecutor(n_decoders) as decoders:
             chunks = self._samples()
             for position in range(n_steps):
-                chunks = Stage(position, encoders, decoders, n_decoders).run(chunks)
+                chunks = Stage(position, encoders, reader, decoders if n_decoders > 1 else None).run(chunks)
             for chunk in filter(None, chunks):
                 with chunk.job.timed("wait for output"):
                     self._encoded.put(chunk)
@@ -126,4 +129,4 @@ def _publish(output: ShardOutput) -> Finished | Failed:
     job.close()
     if job.error:
         return Failed(job.task.number, job.error)
-    return Finished(job.task.number, record, stamp, len(job.index), dict(job.encoded), dict(job.seconds))
+    return Finished(job.task.number, record, stamp, len(job.index), dict(job.encoded), dict(job.seconds), job.began_at)

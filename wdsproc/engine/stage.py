@@ -16,7 +16,7 @@ from wdsproc.format.selectors import Selector
 Chunks = Iterator[Chunk | None]
 
 _ESTIMATE_SLACK = 4  # What decodes to more than this many times a call's bytes waits for the next call.
-_AHEAD_BYTES = 512 << 20
+_WINDOWS_AHEAD, _AHEAD_BYTES = 2, 256 << 20
 _WINDOW_SAMPLES = 8192  # With those that need nothing from this step.
 _IMAGE_EXPANSION = 20
 
@@ -32,8 +32,8 @@ class _Window:
 class Stage:
     """Where a window ends depends on the shard alone, so the number of workers changes no batch."""
 
-    def __init__(self, position: int, encoders: Encoders, decoders: Executor, depth: int) -> None:
-        self._position, self._encoders, self._decoders, self._depth = position, encoders, decoders, depth
+    def __init__(self, position: int, encoders: Encoders, reader: Executor, decoders: Executor | None) -> None:
+        self._position, self._encoders, self._reader, self._decoders = position, encoders, reader, decoders
 
     def run(self, chunks: Chunks) -> Chunks:
         ahead: deque[_Window] = deque()
@@ -51,7 +51,7 @@ class Stage:
             yield self._encode(ahead.popleft())
 
     def _is_far_enough(self, ahead: deque[_Window]) -> bool:
-        return len(ahead) > self._depth or (len(ahead) > 1 and sum(window.nbytes for window in ahead) > _AHEAD_BYTES)
+        return len(ahead) > _WINDOWS_AHEAD or (len(ahead) > 1 and sum(window.nbytes for window in ahead) > _AHEAD_BYTES)
 
     def _windows(self, chunks: Chunks) -> Iterator[_Window | None]:
         window = None
@@ -62,7 +62,7 @@ class Stage:
             job = chunk.job
             step = job.task.steps[self._position]
             selectors, most_samples = step.step.selectors, self._encoders.samples_per_call(step)
-            most_bytes = step.step.bytes_per_call
+            most_bytes = self._encoders.bytes_per_call(step)
             window = window or _Window(Chunk(job, [], False))
             for item in chunk.items if not job.error else ():
                 if len(window.todo) >= most_samples or window.nbytes >= most_bytes:
@@ -84,7 +84,8 @@ class Stage:
         if job.error or not items:
             return None
         step = job.task.steps[self._position]
-        return self._decoders.submit(decode_batch, job, step, items, _ESTIMATE_SLACK * step.step.bytes_per_call)
+        most_bytes = _ESTIMATE_SLACK * self._encoders.bytes_per_call(step)
+        return self._reader.submit(decode_batch, job, step, items, most_bytes, self._decoders)
 
     def _encode(self, window: _Window) -> Chunk:
         job = window.chunk.job

@@ -81,8 +81,10 @@ class RunSummary:
     failures: dict[str, str] = field(default_factory=dict)  # By shard.
     workers: list[str] = field(default_factory=list)  # Each one's device.
     seconds: float = 0.0
+    work_began_at: float = 0.0  # When the first worker was up, by `time.time()`.
 
     def add(self, finished: Finished) -> None:
+        self.work_began_at = min(self.work_began_at or finished.began_at, finished.began_at)
         self.encoded.update(finished.encoded)
         for stage, seconds in finished.seconds.items():
             self.stage_seconds[stage] = self.stage_seconds.get(stage, 0.0) + seconds

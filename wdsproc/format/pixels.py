@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from concurrent.futures import Executor
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,8 @@ import numpy as np
 from wdsproc.errors import SampleError
 from wdsproc.format import codecs, limits
 from wdsproc.format.images import EncodedImage
+
+_BYTES_PER_SHARE = 2 << 20
 
 
 class PendingPixels:
@@ -57,18 +61,23 @@ class PendingPixels:
             raise codecs.blame(self._fields[number], error) from None
 
 
-def decode_together(values: Sequence[Any]) -> list[Any]:
+def decode_together(values: Sequence[Any], pool: Executor | None = None) -> list[Any]:
     """The values, with pending pixels decoded back to back. One that fails becomes its `SampleError`."""
     decoded = list(values)
-    pending = [(place, value) for place, value in enumerate(values) if isinstance(value, PendingPixels)]
-    if pending:
-        buffer, start = np.empty(sum(value.nbytes for _, value in pending), np.uint8), 0
-        for place, value in pending:
+    places = [place for place, value in enumerate(values) if isinstance(value, PendingPixels)]
+    ends = list(accumulate(values[place].nbytes for place in places))
+    buffer = np.empty(ends[-1] if ends else 0, np.uint8)
+
+    def decode(share: Sequence[tuple[int, int]]) -> None:
+        for place, end in share:
             try:
-                decoded[place] = value.decode(buffer[start : start + value.nbytes])
-                start += value.nbytes
+                decoded[place] = values[place].decode(buffer[end - values[place].nbytes : end])
             except SampleError as error:
                 decoded[place] = error
+
+    work = list(zip(places, ends, strict=True))
+    step = max(1, len(work) * _BYTES_PER_SHARE // max(1, len(buffer)))
+    list((pool.map if pool else map)(decode, (work[start : start + step] for start in range(0, len(work), step))))
     return decoded
 
 

@@ -1,7 +1,13 @@
 """All that differs between devices."""
 
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar, cast
+
 import numpy as np
 import torch
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def use_precision(precision: str) -> torch.dtype:
@@ -13,10 +19,31 @@ def use_precision(precision: str) -> torch.dtype:
 
 
 def to_device(array: np.ndarray, device: str) -> torch.Tensor:
+    """On CUDA this returns at once: the copy goes from a pinned buffer, beside whatever the GPU is computing."""
     tensor = torch.from_numpy(array)
-    if device.startswith("cuda"):
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
+    if not device.startswith("cuda"):
+        return tensor.to(device)
+    computing, copying = torch.cuda.current_stream(device), _copy_stream(device)
+    with torch.cuda.stream(copying):
+        # torch reuses pinned buffers, each once its copy has ended.
+        moved = tensor.pin_memory().to(device, non_blocking=True)
+    computing.wait_stream(copying)
+    moved.record_stream(computing)  # Or the next copy could get this memory while it is still being read.
+    return moved
+
+
+@cache
+def _copy_stream(device: str) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def exact_dtype(device: str) -> torch.dtype:
+    return torch.float32 if device == "mps" else torch.float64
+
+
+def compiled(function: _Function, is_wanted: bool) -> _Function:
+    """Shapes are dynamic from the start, since batches differ in size and length."""
+    return cast(_Function, torch.compile(function, dynamic=True)) if is_wanted else function
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import torch
 
-from wdsproc.models.device import to_device, to_numpy
+from wdsproc.models.device import exact_dtype, to_device, to_numpy
 
 _DISTANCES_AT_A_TIME = 1 << 23
 
@@ -16,7 +16,7 @@ class NearestRows:
     def __init__(self, videos: Sequence[np.ndarray], groups: Iterable[list[int]], device: str) -> None:
         self._device, self._n_videos = device, len(videos)
         # Consecutive frames differ by little. In float32 the winner would depend on the batch.
-        self._dtype = torch.float32 if device == "mps" else torch.float64
+        self._dtype = exact_dtype(device)
         self._blocks = []
         for numbers in groups:
             lengths = np.array([len(videos[number]) for number in numbers])

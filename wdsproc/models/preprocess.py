@@ -1,6 +1,7 @@
 """Image preprocessing in batches on the device, with Pillow's results."""
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -70,8 +71,8 @@ class Preprocessing:
         # Pillow resizes the width first, and rounds to bytes after each pass.
         pixels = _centre(self._resample(pixels, (pixels.shape[2], width)), 3, crop_width)
         pixels = _centre(self._resample(pixels, (height, crop_width)), 2, crop_height)
-        mean, std = (pixels.new_tensor(values).view(3, 1, 1) for values in (self.mean, self.std))
-        return torch.addcmul(-mean / std, pixels, self.scale / std)
+        offset, factor = _affine(self, pixels.device)
+        return torch.addcmul(offset, pixels, factor)
 
     def _resample(self, pixels: torch.Tensor, size: tuple[int, int]) -> torch.Tensor:
         if pixels.shape[2:] == size:
@@ -87,6 +88,13 @@ class Preprocessing:
         ours = self(torch.from_numpy(picture[None]))
         one_level = self.scale / min(self.std)
         return bool(theirs.shape == ours.shape and (theirs - ours).abs().mean() < 0.25 * one_level)
+
+
+@lru_cache(maxsize=16)
+def _affine(preprocessing: Preprocessing, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """Made once, because even so small a copy would wait for all that the GPU has yet to do."""
+    mean, std = (torch.tensor(it, device=device).view(3, 1, 1) for it in (preprocessing.mean, preprocessing.std))
+    return -mean / std, preprocessing.scale / std
 
 
 def _centre(pixels: torch.Tensor, axis: int, length: int) -> torch.Tensor:

@@ -9,7 +9,7 @@ from sentence_transformers import SentenceTransformer
 from transformers import PreTrainedTokenizerBase
 
 from wdsproc.errors import UsageError
-from wdsproc.models.device import to_numpy, use_precision
+from wdsproc.models.device import compiled, to_numpy, use_precision
 from wdsproc.models.pretrained import load_quietly
 
 
@@ -44,8 +44,13 @@ class SentenceModel:
         encoded = self._tokenizer(texts, truncation=False, return_attention_mask=False, verbose=False)
         return [len(ids) for ids in encoded["input_ids"]]
 
-    def pooled(self, captions: Sequence[str]) -> np.ndarray:
-        return to_numpy(self._encode(captions, convert_to_tensor=True).float())
+    def compile(self) -> None:
+        if (transformer := getattr(self.network[0], "auto_model", None)) is not None:
+            transformer.forward = compiled(transformer.forward, True)
+
+    def pooled(self, batches: Sequence[Sequence[str]]) -> np.ndarray:
+        """One copy to the host for all, so that the device computes a batch while the next is tokenised."""
+        return to_numpy(torch.cat([self._encode(batch, convert_to_tensor=True) for batch in batches]).float())
 
     def tokens(self, captions: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
         """Each caption's embeddings (L, D) and ids (L,), without padding."""

@@ -68,7 +68,6 @@ class VisionModel:
             )
         )
 
-    @torch.inference_mode()
     def __call__(self, pixels: torch.Tensor, patches: bool) -> torch.Tensor:
         """Float32 (N, D), or (N, P, D) with the patches row by row."""
         height, width = pixels.shape[2:]

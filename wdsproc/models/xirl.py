@@ -84,7 +84,6 @@ class XirlModel:
             self._convolutions[name] = kernel, (bias - mean * scale).to(device, self._dtype), stride, shape[2] // 2
         self._head = {name: weights[name].to(device, torch.float32) for name in _head_shapes(config)}
 
-    @torch.inference_mode()
     def __call__(self, pixels: Tensor, patches: bool = False) -> Tensor:
         """Float32 (N, D)."""
         x = self._convolve("conv1", pixels.to(self._dtype).contiguous(memory_format=torch.channels_last))

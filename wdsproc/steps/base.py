@@ -67,7 +67,9 @@ class Step(BaseModel, ABC):
     # Raised whenever the same options come to give other values, and when a default changes.
     values_version: ClassVar[int] = 1
     # Options that do not change values, or that `identity` replaces with what they stand for.
-    not_identifying: ClassVar[set[str]] = {"batch_size"}
+    not_identifying: ClassVar[set[str]] = {"batch_size", "compile"}
+
+    not_recorded: ClassVar[set[str]] = {"use", "batch_size", "compile", "precision", "revision"}
 
     use: str
     sources: Texts = Field(alias="from", min_length=1, max_length=1)
@@ -104,7 +106,7 @@ class Step(BaseModel, ABC):
 
     def provenance(self, pins: Pins) -> dict[str, Any]:
         """What `dataset_info.json` says about a settled step, beside its key and fields."""
-        options = self.model_dump(mode="json", by_alias=True, exclude={"use", "batch_size", "precision", "revision"})
+        options = self.model_dump(mode="json", by_alias=True, exclude=self.not_recorded)
         if len(self.sources) == 1:
             options["from"] = self.sources[0]
         return {"use": self.use, "options": options, "precision": self.precision}

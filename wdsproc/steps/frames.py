@@ -62,7 +62,7 @@ class FramesStep(PretrainedStep):
     def load(self, device: str) -> Encoder:
         from wdsproc.steps.frames_encoder import FramesEncoder
 
-        settings = self.features == "patches", self.pool == "mean", self.stride or 1, device
+        settings = self.features == "patches", self.pool == "mean", self.stride or 1, device, self.compile
         if self._xirl:
             from wdsproc.models.xirl import Stretch, XirlModel
 

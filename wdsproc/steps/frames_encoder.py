@@ -14,7 +14,7 @@ from wdsproc.errors import SampleError
 from wdsproc.format import limits
 from wdsproc.format.pixels import concatenate
 from wdsproc.format.video import video_pieces
-from wdsproc.models.device import to_device, to_numpy
+from wdsproc.models.device import compiled, to_device, to_numpy
 from wdsproc.steps.base import Encoder, Outcome, Result, describe_value
 
 _MOST_VIDEO_DECODERS = 8
@@ -37,11 +37,13 @@ class FramesEncoder(Encoder):
         pools: bool,
         stride: int,
         device: str,
+        compile: bool,
     ) -> None:
         super().__init__()
-        self._model, self._preprocessing, self._device = model, preprocessing, device
+        self._model, self._preprocessing, self._device = compiled(model, compile), preprocessing, device
         self._patches, self._pools, self._stride = patches, pools, stride
 
+    @torch.inference_mode()
     def __call__(self, columns: Sequence[list[Any]], batch_size: int) -> list[Outcome]:
         (values,) = columns
         found = self._embed_videos({at: it for at, it in enumerate(values) if isinstance(it, bytes)}, batch_size)

@@ -1,6 +1,7 @@
 """Step `motion`: a clip (T, 272) to the causal TAE's latents, with the end latent as a last row."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -29,6 +30,7 @@ class MotionStep(Step):
     seed: Annotated[int, Field(ge=0, strict=True)] = 0
     end_latent: StrictBool | FileOption = True
     logvar: StrictBool = False
+    compile: StrictBool = False
 
     @property
     def title(self) -> str:
@@ -75,7 +77,7 @@ class MotionStep(Step):
 
 class _MotionEncoder(Encoder):
     def __init__(self, step: MotionStep, device: str) -> None:
-        from wdsproc.models.device import use_precision
+        from wdsproc.models.device import compiled, use_precision
         from wdsproc.models.tae import TaeEncoder, read_checkpoint
 
         super().__init__()
@@ -90,6 +92,7 @@ class _MotionEncoder(Encoder):
         self._end_rows = self._end_latent()
         if (device, step.precision) != ("cpu", "float32"):
             self._tae = TaeEncoder(read_checkpoint(path, device, self._dtype), step.dilation_growth)
+        self._encode_padded = compiled(self._tae, step.compile)
         self.constants = {"mean": self._mean, "std": self._std, "frames_per_latent": self._tae.frames_per_latent}
         if step.end_latent:
             self.constants["end_latent"] = self._end_rows[0][0].astype(step.dtype)
@@ -99,13 +102,14 @@ class _MotionEncoder(Encoder):
         outcomes: list[Outcome] = list(map(self._problem, clips))
         usable = [place for place, problem in enumerate(outcomes) if problem is None]
         lengths = [len(clips[place]) for place in usable]
-        for batch in batches_by_cost(lengths, 4 * batch_size, batch_size * _FRAMES_PER_CLIP):
-            places = [usable[number] for number in batch]
-            for place, (mu, logvar) in zip(places, self._encode([clips[place] for place in places]), strict=True):
-                parts = {"": np.concatenate([self._latent(mu, logvar, keys[place]), self._end_rows[0]])}
-                if self._step.logvar:
-                    parts["logvar"] = np.concatenate([logvar, self._end_rows[1]])
-                outcomes[place] = Result(parts)
+        batches = batches_by_cost(lengths, 4 * batch_size, batch_size * _FRAMES_PER_CLIP)
+        groups = [[usable[number] for number in batch] for batch in batches]
+        encoded = self._encode([[clips[place] for place in group] for group in groups])
+        for place, (mu, logvar) in zip(chain.from_iterable(groups), encoded, strict=True):
+            parts = {"": np.concatenate([self._latent(mu, logvar, keys[place]), self._end_rows[0]])}
+            if self._step.logvar:
+                parts["logvar"] = np.concatenate([logvar, self._end_rows[1]])
+            outcomes[place] = Result(parts)
         return outcomes
 
     def _problem(self, clip: Any) -> SampleError | None:
@@ -121,15 +125,20 @@ class _MotionEncoder(Encoder):
             return None
         return SampleError(f"{self._step.sources[0]} {problem}")
 
-    def _encode(self, clips: list[np.ndarray]) -> list[tuple[np.ndarray, np.ndarray]]:
+    def _encode(self, batches: list[list[np.ndarray]]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Every batch is under way before any result is fetched, so the device never waits for the next."""
         from wdsproc.models.device import to_device, to_numpy
 
-        padded = np.zeros((max(map(len, clips)), len(clips), WIDTH), np.float32)
-        for column, clip in enumerate(clips):
-            padded[: len(clip), column] = (clip - self._mean) / self._std
-        mu, logvar = (to_numpy(part.float()) for part in self._tae(to_device(padded, self._device).to(self._dtype)))
-        lengths = (len(clip) // self._tae.frames_per_latent for clip in clips)
-        return [(mu[:length, column], logvar[:length, column]) for column, length in enumerate(lengths)]
+        results = []
+        for clips in batches:
+            padded = np.zeros((max(map(len, clips)), len(clips), WIDTH), np.float32)
+            for column, clip in enumerate(clips):
+                padded[: len(clip), column] = (clip - self._mean) / self._std
+            results.append(self._encode_padded(to_device(padded, self._device).to(self._dtype)))
+        for clips, result in zip(batches, results, strict=True):
+            mu, logvar = (to_numpy(part.float()) for part in result)
+            lengths = (len(clip) // self._tae.frames_per_latent for clip in clips)
+            yield from ((mu[:length, column], logvar[:length, column]) for column, length in enumerate(lengths))
 
     def _latent(self, mu: np.ndarray, logvar: np.ndarray, key: str | None) -> np.ndarray:
         """The noise follows from the seed and the key alone. The end latent has no key."""

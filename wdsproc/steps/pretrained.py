@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from pydantic import model_validator
+from pydantic import StrictBool, model_validator
 
 from wdsproc.steps.base import Step
 from wdsproc.steps.files import FolderOrHubName
@@ -16,6 +16,7 @@ class PretrainedStep(Step):
 
     model: FolderOrHubName
     revision: str | None = None
+    compile: StrictBool = False
 
     @model_validator(mode="after")
     def _check_revision(self) -> Self:

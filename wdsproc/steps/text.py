@@ -1,6 +1,7 @@
 """Step `text`: captions to embeddings, with any sentence-transformers model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -62,6 +63,8 @@ class _TextEncoder(Encoder):
         self.constants["empty_embedding"] = self._empty.embedding.astype(step.dtype)
         if self._empty.ids is not None:
             self.constants["empty_ids"] = self._empty.ids
+        if step.compile:
+            self._model.compile()
 
     def __call__(self, columns: Sequence[list[Any]], batch_size: int) -> list[Outcome]:
         samples = [self._captions(value) for value in columns[0]]
@@ -89,20 +92,18 @@ class _TextEncoder(Encoder):
         encoded: dict[str, _Encoded] = {}
         lengths = self._model.lengths(captions) if captions else []
         costs = [int(min(length, self._model.token_limit)) for length in lengths]
-        for batch in batches_by_cost(costs, batch_size, batch_size * _TOKENS_PER_CAPTION):
-            texts = [captions[position] for position in batch]
-            rows: Sequence[tuple[np.ndarray, np.ndarray | None]]
-            if self._step.output == "pooled":
-                rows = [(row.copy(), None) for row in self._model.pooled(texts)]
-            else:
-                rows = self._model.tokens(texts)
-            for position, text, (embedding, ids) in zip(batch, texts, rows, strict=True):
-                entry = _Encoded(
-                    embedding, ids, lengths[position] > costs[position], embedding.nbytes + len(text) + 400
-                )
-                encoded[text] = entry
-                if entry.nbytes <= self._cache.maxsize:
-                    self._cache[text] = entry
+        batches = list(batches_by_cost(costs, batch_size, batch_size * _TOKENS_PER_CAPTION))
+        texts = [[captions[position] for position in batch] for batch in batches]
+        rows: Iterator[tuple[np.ndarray, np.ndarray | None]]
+        if self._step.output == "pooled" and batches:
+            rows = ((row.copy(), None) for row in self._model.pooled(texts))
+        else:
+            rows = chain.from_iterable(map(self._model.tokens, texts))
+        for position, (embedding, ids) in zip(chain.from_iterable(batches), rows, strict=True):
+            text, was_cut = captions[position], lengths[position] > costs[position]
+            encoded[text] = entry = _Encoded(embedding, ids, was_cut, embedding.nbytes + len(text) + 400)
+            if entry.nbytes <= self._cache.maxsize:
+                self._cache[text] = entry
         return encoded
 
     def _result(self, captions: list[_Encoded], is_single: bool) -> Result:

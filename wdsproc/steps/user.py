@@ -26,7 +26,12 @@ _PART_NAME = re.compile(r"[A-Za-z0-9_-]*")
 
 class UserStep(Step):
     model_config = ConfigDict(extra="allow", frozen=True)
-    not_identifying: ClassVar[set[str]] = Step.not_identifying | {"use", "depends"}
+    not_identifying: ClassVar[set[str]] = {
+        "batch_size",
+        "use",
+        "depends",
+    }  # Any other name may be the user's own option.
+    not_recorded: ClassVar[set[str]] = {"use", "batch_size", "precision"}
 
     sources: Texts = Field(alias="from", min_length=1)
     depends: Texts = Field(default_factory=list)

@@ -1,0 +1,59 @@
+"""Each model's own rate in samples per second, on tensors that are ready on the device, in batches of like length."""
+
+import time
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+import transformers
+from sentence_transformers import SentenceTransformer
+
+from wdsproc.models.pretrained import load_quietly
+from wdsproc.models.tae import TaeEncoder, read_checkpoint
+
+_FRAMES = 32
+
+
+def dinov2(location, device: str, n_sequences: int) -> float:
+    load_quietly()
+    model = transformers.AutoModel.from_pretrained(location, dtype=torch.float32).to(device).eval()
+    side = transformers.AutoImageProcessor.from_pretrained(location, backend="pil").crop_size["height"]
+    size = 8 if device == "cpu" else 256
+    pixels = torch.randn(size, 3, side, side, device=device)
+    return _rate(model, [pixels] * (count := max(1, n_sequences * _FRAMES // size)), device) * count * size / _FRAMES
+
+
+def sentence_model(location, device: str, dtype: torch.dtype, captions: list[str]) -> float:
+    load_quietly()
+    model = SentenceTransformer(str(location), device=device, model_kwargs={"dtype": dtype}).to(dtype).eval()
+    lengths = dict(zip(captions, map(len, model.tokenizer(captions)["input_ids"]), strict=True))
+    groups = _groups(sorted(captions, key=lengths.get), 64 if device == "cpu" else 512)
+    features = [
+        {name: it.to(device) if torch.is_tensor(it) else it for name, it in model.preprocess(group).items()}
+        for group in groups
+    ]
+    return _rate(lambda ready: model(dict(ready)), features, device) * len(captions)
+
+
+def tae(checkpoint, device: str, clips: list[np.ndarray]) -> float:
+    groups = _groups(sorted(clips, key=len), 12 if device == "cpu" else 256)
+    padded = [torch.nn.utils.rnn.pad_sequence(list(map(torch.from_numpy, group))).to(device) for group in groups]
+    return _rate(TaeEncoder(read_checkpoint(checkpoint, device), 3), padded, device) * len(clips)
+
+
+def _groups(items: Sequence, size: int) -> list:
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+@torch.inference_mode()
+def _rate(model: Callable, batches: list, device: str) -> float:
+    """Passes per second, after one batch to warm up."""
+    torch.backends.cudnn.allow_tf32 = False  # As in a run.
+    wait = (lambda: None) if device == "cpu" else torch.cuda.synchronize
+    model(batches[0])
+    wait()
+    started = time.perf_counter()
+    for batch in batches:
+        model(batch)
+    wait()
+    return 1 / (time.perf_counter() - started)

@@ -1,0 +1,70 @@
+"""The device's values against the CPU's, also with two workers on it and after it runs out of memory."""
+
+from pathlib import Path
+
+import numpy as np
+
+import wdsproc
+from bench.data import sequences, write_samples
+from gpu_check.material import Material, captions, clips
+from wdsproc.analysis.goal import GoalOptions, make_goal
+from wdsproc.format.arrays import encode_npy
+from wdsproc.format.selectors import Selector
+
+_N_SAMPLES = 16
+_OWN = Path(__file__).with_name("own_steps.py")
+_FLOAT32, _BFLOAT16 = 1e-5, 5e-2  # Of a field's scale.
+
+
+def check(material: Material) -> bool:
+    raw, folder = _write_input(material), material.folder
+    make_goal(raw, folder / "goal", Selector("emb.npy"), GoalOptions())
+    steps = {name: step | {"precision": "float32"} for name, step in material.steps.items()} | {
+        "reward": {"use": "reward", "from": "emb.npy", "goal": folder / "goal"},
+        "nearest": {"use": "neighbors", "from": "emb.npy", "reference": raw},
+        "own": {"use": f"{_OWN}:Greedy", "from": "emb.npy"},
+    }
+    eager = {name: {key: it for key, it in step.items() if key != "compile"} for name, step in steps.items()}
+    material.run(raw, "cpu", eager, device="cpu")
+    fast = {"t5-bfloat16": steps["t5"] | {"precision": "bfloat16"}}
+    summary, messages = material.run(raw, "device", steps | fast, workers=2)
+    print("Values against the CPU's, as the largest difference over the field's scale")
+    verdicts = [_say("two workers on the device", len(summary.workers) == 2 and summary.n_out == _N_SAMPLES)]
+    verdicts.append(_say("a step's batch is halved when memory runs out", "own: out of memory" in messages))
+    for field in wdsproc.ShardDataset(folder / "cpu").info["fields"]:
+        verdicts.append(_compare(field, folder / "device", folder / "cpu", field, _FLOAT32))
+    verdicts.append(_compare("t5-bfloat16.npy", folder / "device", folder / "cpu", "t5.npy", _BFLOAT16))
+    if material.device != "cpu" and not material.is_tiny:
+        capped = {"cap": {"use": f"{_OWN}:SmallCard", "from": "emb.npy"}, "capped": eager["dinov2"]}
+        verdicts.append(
+            _say("DINOv2 goes on in half a gigabyte", "out of memory" in material.run(raw, "capped", capped)[1])
+        )
+        verdicts.append(_compare("capped.npy", folder / "capped", folder / "cpu", "dinov2.npy", _FLOAT32))
+    return all(verdicts)
+
+
+def _write_input(material: Material) -> Path:
+    random, samples = np.random.default_rng(0), []
+    for drawn, caption, clip in zip(sequences(), captions(_N_SAMPLES), clips(_N_SAMPLES), strict=True):
+        frames = [(field, data) for field, data in drawn.items() if field.endswith(".jpg")]
+        arrays = {"motion.npy": clip, "action.npy": random.random((8, 4)), "emb.npy": random.normal(size=(9, 32))}
+        members = {field: encode_npy(array) for field, array in arrays.items()} | {"txt": caption.encode()}
+        samples.append(dict(frames[: 2 if material.is_tiny else 16]) | members)
+    return write_samples(material.folder / "raw", samples, _N_SAMPLES // 2)
+
+
+def _compare(field: str, folder: Path, expected_folder: Path, expected_field: str, tolerance: float) -> bool:
+    found, expected = (
+        np.concatenate([dataset[at]["value"].double().numpy().ravel() for at in range(len(dataset))])
+        for dataset in (
+            wdsproc.ShardDataset(folder, {"value": field}),
+            wdsproc.ShardDataset(expected_folder, {"value": expected_field}),
+        )
+    )
+    error = np.abs(found - expected).max() / np.abs(expected).max()
+    return _say(f"{field}: {error:.1e}, allowed {tolerance:.0e}", bool(error <= tolerance))
+
+
+def _say(what: str, is_right: bool) -> bool:
+    print(f"  {what:<52}{'ok' if is_right else 'WRONG'}", flush=True)
+    return is_right
