@@ -10,6 +10,8 @@ from wdsproc.errors import UsageError
 
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA, ROCm, WSL.
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS")
+# glibc would hand each large buffer back to the system, and every batch would pay for fresh pages.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": 32 << 20, "MALLOC_TRIM_THRESHOLD_": 256 << 20}
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Slot:
 
     def environment(self) -> dict[str, str]:
         variables = dict.fromkeys(_THREAD_VARIABLES, str(self.threads))
+        variables |= {name: os.environ.get(name, str(value)) for name, value in _KEEP_FREED_MEMORY.items()}
         kind, _, number = self.label.partition(":")
         if kind != "cuda":
             return variables | {"CUDA_VISIBLE_DEVICES": ""}
