@@ -36,7 +36,7 @@ def process(job: str, output: str, shards: list[str]) -> int:
 
 if __name__ == "__main__":
     job, output, warm_up, *shards = sys.argv[1:]
-    ray.init(num_cpus=len(os.sched_getaffinity(0)), include_dashboard=False, logging_level=logging.ERROR)
+    ray.init("local", num_cpus=len(os.sched_getaffinity(0)), include_dashboard=False, logging_level=logging.ERROR)
     ray.data.DataContext.get_current().enable_progress_bars = False
     process(job, output, [warm_up] * len(shards))
     print("passes per second:", rate(partial(process, job, output, shards)))
