@@ -181,6 +181,16 @@ def test_chunks_that_are_bad_or_do_not_fit(job):
     assert counts["reconstruction_error"] == pytest.approx(error)
 
 
+def test_cut_chunks_of_varying_length_need_their_horizon(job):
+    write_tar(job.raw / "s.tar", {f"{n}.action.npy": npy(np.sin(np.arange(n * 2.0)).reshape(n, 2)) for n in (2, 40)})
+    job.write({"fast": STEP | {"normalize": "none", "max_tokens": 12, "overflow": "truncate"}}).run()
+    (tokens, mask), codec = stored(job), ActionCodec.from_dataset(job.out)
+    assert codec.decode(tokens[0], mask[0]).shape == (2, 2)
+    assert codec.decode(tokens[1], mask[1], relaxed=True, horizon=40).shape == (40, 2)
+    with pytest.raises(UsageError, match="Give `horizon`"):
+        codec.decode(tokens[1], mask[1])
+
+
 def test_fit_samples_skips_padding_and_refuses_a_wild_range(job):
     padding = {"pad.action.npy": npy(CHUNKS[0] + 1e7), "pad.action_is_pad.npy": npy(np.ones(16, bool))}
     write_chunks(job.raw, more=padding | {"cut.action.npy": b"\x93NUMPY"})
@@ -210,9 +220,8 @@ def test_the_default_tokenizer_comes_by_its_hub_name(job, monkeypatch):
     """From a hub cache that holds the fitted tokenizer under the published one's name."""
     repository, commit = job.folder / "hub/models--physical-intelligence--fast", "a" * 40
     shutil.copytree(FITTED, repository / "snapshots" / commit)
-    for name, text in {"refs/main": commit, f".no_exist/{commit}/stats.json": ""}.items():
-        (repository / name).parent.mkdir(parents=True)
-        (repository / name).write_text(text)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
     monkeypatch.setenv("HF_HUB_CACHE", str(job.folder / "hub"))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     write_chunks(job.raw)

@@ -88,7 +88,7 @@ def test_search_against_brute_force(job, monkeypatch):
     scores = means @ means[42] / np.linalg.norm(means, axis=1) / np.linalg.norm(means[42])
     order = np.argsort(-scores)[1:]
     monkeypatch.setattr(searching, "_NUMBERS_PER_BLOCK", 3000)
-    for top in (1, 17, 500):
+    for top in (1, 17, 30, 70, 500):
         found = searching.search(job.raw, Selector("emb.npy"), None, "42", top)
         assert [(it.key, it.caption) for it in found] == [(str(n), f"clip {n}") for n in order[:top]]
         np.testing.assert_allclose([it.score for it in found], scores[order[:top]], atol=1e-12)

@@ -53,6 +53,14 @@ def test_a_part_with_another_recipe_is_refused(job):
     assert [set(job.run(part=f"{n}/2").encoded) for n in (0, 1)] == [{"b"}, {"b"}] and job.info()["complete"]
 
 
+def test_a_late_part_of_the_old_recipe_does_not_call_an_update_finished(job):
+    job.run()
+    with job.write({"a": counting("Scale", tag="a", pause=60)}).start("--part", "0/2"):
+        wait_until(lambda: not job.info()["complete"])
+        with pytest.raises(UsageError, match="recipe differs"):
+            job.write(DOUBLE).run(part="1/2")
+
+
 def test_updates_by_parts(job):
     job.run()
     for shard in job.raw.iterdir():

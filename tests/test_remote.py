@@ -145,10 +145,25 @@ def test_a_remote_output_resumes_without_a_request_for_each_shard(job, monkeypat
     assert job.run().encoded == {"a": 1, "sieve": 1} and cli("verify", job.out)
 
 
+@pytest.mark.parametrize("scheme", ["", "local://"])
+def test_globs_and_braces_neither_repeat_nor_lose_a_shard(job, scheme):
+    for split in ("train", "val", ".trash"):
+        write_numbered(job.raw / split, [2, 1])
+    assert [len(ShardDataset(f"{scheme}{job.raw}/{pattern}")) for pattern in ("**", "**/*.tar")] == [6, 6]
+    job.write({}, splits=["train", "val"]).run()
+    (job.out / "val/s1.tar").unlink()
+    with pytest.raises(UsageError, match=r"missing: .*val/s1\.tar"):
+        ShardDataset(f"{scheme}{job.out}/{{train,val}}")
+
+
 @pytest.mark.parametrize(
     ("text", "shown"),
     [
         ("https://me:pw@host/a.tar?X-Amz-Signature=1&b=2: it failed", "https://host/a.tar: it failed"),
+        (
+            "sftp://me:p@ss@host/a and https://h/b?TOKEN and https://h/c?s=a'b&t=1",
+            "sftp://host/a and https://h/b and https://h/c",
+        ),
         ("url='https://token@host/a?sig=a:b'", "url='https://host/a'"),
         (
             "sftp://me:pw@host/a, s3://b/s-?.tar, hf://datasets/a/b@main/c",

@@ -6,8 +6,8 @@ import importlib.util
 import re
 from collections.abc import Iterable
 
-_USER_AND_PASSWORD = re.compile(r"(?<=://)[^/\s@:]*:[^/\s@]*@|(?<=https://)[^/\s@]*@|(?<=http://)[^/\s@]*@")
-_QUERY = re.compile(r"""(://[^\s?'"]*)\?[^\s='"]*=[^\s'"]*?(?=[:,.;)]*(?:[\s'"]|$))""")
+_USER_AND_PASSWORD = re.compile(r"(?<=://)[^/\s@:]*:[^/\s]*@|(?<=https://)[^/\s]*@|(?<=http://)[^/\s]*@")
+_QUERY = re.compile(r"""(https?://[^\s?'"]*|://[^\s?'"]*(?=\?\S*=))\?\S+?(?=[:,.;)'"]*(?:\s|$))""")
 
 
 def redact(text: str) -> str:

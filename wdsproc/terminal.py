@@ -12,7 +12,7 @@ from rich.cells import cell_len
 
 from wdsproc.errors import redact
 
-_SECONDS_BETWEEN_LINES = 10.0
+_SECONDS_BETWEEN_LINES, _SECONDS_WORTH_A_LINE = 10.0, 2.0
 
 
 def printable(text: object) -> str:
@@ -74,7 +74,8 @@ class PassedOver:
 class Progress:
     """A bar with rate and time left on a terminal; elsewhere a plain line now and then."""
 
-    def __init__(self, title: str, unit: str = "sample") -> None:
+    def __init__(self, title: str, unit: str = "sample", is_long: bool = False) -> None:
+        self._is_long, self._opened = is_long, time.monotonic()
         self._title, self._unit = printable(title), unit
         self._started = self._last_line = time.monotonic()
         self._status = ""
@@ -120,5 +121,5 @@ class Progress:
     def __exit__(self, *_: object) -> None:
         if self._bar:
             self._bar.stop()
-        else:
+        elif self._is_long or time.monotonic() - self._opened > _SECONDS_WORTH_A_LINE:
             self._print_line()

@@ -4,6 +4,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -16,12 +17,14 @@ from wdsproc.format import remote
 
 
 @pytest.fixture(scope="session", autouse=True)
-def closed_network():
+def closed_network(request):
     if [name for _, name in socket.if_nameindex()] != ["lo"] and _has_route():
         pytest.exit("these tests need a network with nothing but loopback. Run `make test-integration`", 2)
     for name in [name for name in os.environ if name.startswith("AWS_") or name.lower().endswith("_proxy")]:
         del os.environ[name]
+    request.addfinalizer((ray_folder := tempfile.TemporaryDirectory(ignore_cleanup_errors=True)).cleanup)
     os.environ.update(
+        RAY_TMPDIR=ray_folder.name,
         AWS_ACCESS_KEY_ID="dummy",
         AWS_SECRET_ACCESS_KEY="dummy-secret-key",
         AWS_DEFAULT_REGION="us-east-1",

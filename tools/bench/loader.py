@@ -87,7 +87,7 @@ def wids_loader(job: str, folder: Path, batch_size: int, workers: int):
     dataset = wids.ShardListDataset(
         str(folder / "dataset_info.json"), localname=lambda url: url, transformations=[decode]
     )
-    return torch.utils.data.DataLoader(dataset, batch_size, sampler=wids.ShardListSampler(dataset), num_workers=workers)
+    return torch.utils.data.DataLoader(dataset, batch_size, sampler=wids.ShardedSampler(dataset), num_workers=workers)
 
 
 def _attach(shards: list[str], output: Path) -> None:

@@ -93,6 +93,7 @@ class Material:
         ]
         SentenceTransformer(modules=layers, device="cpu").save(str(folder), create_model_card=False)
         shutil.rmtree(parts)
+        torch.cuda.empty_cache()
 
 
 def captions(count: int) -> list[str]:

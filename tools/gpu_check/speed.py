@@ -1,5 +1,6 @@
 """Samples per second: a whole run, a plain script, and the bare model on tensors that are on the device."""
 
+import numpy as np
 import torch
 
 from bench import bare, plain
@@ -35,6 +36,7 @@ def measure(material: Material) -> None:
             lambda shards: plain.tae(shards, folder / "tae.pth", device),
         ),
     }
+    torch.cuda.empty_cache()
     for name, (bare_rate, samples, plain_rate) in jobs.items():
         count = (
             few
@@ -52,3 +54,23 @@ def measure(material: Material) -> None:
             f"of the bare model ({bare_rate:,.1f}/s): {'too small to judge' if material.is_tiny else verdict}",
             flush=True,
         )
+    _measure_the_rest(material)
+
+
+def _measure_the_rest(material: Material) -> None:
+    """These have no target."""
+    folder, random, count = material.folder, np.random.default_rng(0), 8 if material.is_tiny else 4000
+    arrays = ({"emb.npy": random.random((64, 32)), "action.npy": random.random((8, 4))} for _ in range(count))
+    light = write_samples(
+        folder / "light", ({name: encode_npy(it) for name, it in found.items()} for found in arrays), 1000
+    )
+    frames = write_samples(folder / "frames", (sequences()[number % 16] for number in range(count // 4)), 250)
+    rest = {
+        "xirl": (frames, material.steps["xirl"]),
+        "fast": (light, material.steps["fast"]),
+        "reward": (light, {"use": "reward", "from": "emb.npy", "goal": folder / "goal"}),
+        "nearest": (light, {"use": "neighbors", "from": "emb.npy", "reference": light, "max_per_class": 200}),
+    }
+    for name, (shards, step) in rest.items():
+        summary, _ = material.run(shards, "timed", {name: step})
+        print(f"  {name:<8}{summary.n_out / run_seconds(summary, folder / 'timed'):>11,.1f}/s", flush=True)

@@ -26,14 +26,14 @@ def check(material: Material) -> bool:
     }
     eager = {name: {key: it for key, it in step.items() if key != "compile"} for name, step in steps.items()}
     material.run(raw, "cpu", eager, device="cpu")
-    fast = {"t5-bfloat16": steps["t5"] | {"precision": "bfloat16"}}
-    summary, messages = material.run(raw, "device", steps | fast, workers=2)
+    material.run(raw, "fast-t5", {"t5-bfloat16": steps["t5"] | {"precision": "bfloat16"}})
+    summary, messages = material.run(raw, "device", steps, workers=2)
     print("Values against the CPU's, as the largest difference over the field's scale")
     verdicts = [_say("two workers on the device", len(summary.workers) == 2 and summary.n_out == _N_SAMPLES)]
     verdicts.append(_say("a step's batch is halved when memory runs out", "own: out of memory" in messages))
     for field in wdsproc.ShardDataset(folder / "cpu").info["fields"]:
         verdicts.append(_compare(field, folder / "device", folder / "cpu", field, _FLOAT32))
-    verdicts.append(_compare("t5-bfloat16.npy", folder / "device", folder / "cpu", "t5.npy", _BFLOAT16))
+    verdicts.append(_compare("t5-bfloat16.npy", folder / "fast-t5", folder / "cpu", "t5.npy", _BFLOAT16))
     if material.device != "cpu" and not material.is_tiny:
         capped = {"cap": {"use": f"{_OWN}:SmallCard", "from": "emb.npy"}, "capped": eager["dinov2"]}
         verdicts.append(

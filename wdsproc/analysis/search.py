@@ -56,8 +56,9 @@ def search(shards: Addresses, selector: Selector, text: str | None, key: str | N
             scores = _unit(np.concatenate([rows for _, rows in block], dtype=np.float64)) @ direction
             starts = np.cumsum([0, *(len(rows) for _, rows in block)])
             each = np.maximum.reduceat(scores, starts[:-1])
+            floor = best[-1].score if len(best) == top else -np.inf
             for place in np.argsort(-each, kind="stable")[:top].tolist():
-                if len(best) < top or each[place] > best[top - 1].score:
+                if each[place] > floor:
                     sample, row = block[place][0], int(scores[starts[place] : starts[place + 1]].argmax())
                     best.append(Match(sample.key, location.stem, float(each[place]), _caption(sample, step, row)))
             best = sorted(best, key=lambda match: -match.score)[:top]

@@ -28,6 +28,8 @@ class Camera:
         pictures: list[bytes | None] = [None] * len(timestamps)
         if not span.path.is_file():
             return pictures, f"{span.path} is missing"
+        if self._damage:  # This episode may begin after it.
+            self._path = None
         problem = ""
         # Late in an episode, a float32 timestamp is itself coarser than the tolerance.
         slack = self._tolerance + np.spacing(timestamps).astype(np.float64) / 2

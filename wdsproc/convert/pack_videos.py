@@ -63,9 +63,13 @@ def _videos(source: Path, output: Path, strays: list[str]) -> Iterator[_Video]:
     parents = {parent for folder in folders for parent in folder.parents}
     for folder, files in folders.items():
         stems = {file.stem for file in files if _kind(file) in video.EXTENSIONS}
-        frames = [file for file in files if _kind(file) in images.EXTENSIONS and file.stem not in stems]
-        if folder not in parents and any(re.search(r"\d", frame.stem) for frame in frames):
+        frames = [file for file in files if _kind(file) in images.EXTENSIONS]
+        # Frames may lie beside their own rendering, and videos beside their posters.
+        is_series = sum(bool(re.search(r"\d", frame.stem)) for frame in frames) > len(stems) * 2 and len(stems) < 2
+        if is_series and folder not in parents:
             _require_one_series(frames)
+            if all(re.fullmatch(r"\d+\.\d+", frame.stem) for frame in frames):  # Times: 0.25 comes before 0.5.
+                frames.sort(key=lambda frame: float(frame.stem))
             members = [(f"frame_{number:04d}.{_kind(file)}", str(file)) for number, file in enumerate(frames)]
             members += ((file.name, str(file)) for file in sorted(set(files) - set(frames)))
             yield _checked(_Video(source, folder.parts or (_name(source),), members))

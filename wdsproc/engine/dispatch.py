@@ -31,7 +31,7 @@ def dispatch(plans: Sequence[Plan], launcher: Launcher, summary: RunSummary, pin
     ]
     journals, n_finished = [Journal(plan.store.folder) for plan in plans], Counter[int]()
     streak, n_left = 0, len(tasks)
-    with Progress("wdsproc") as progress:
+    with Progress("wdsproc", is_long=True) as progress:
         tracker = Tracker(tasks, progress)
         for event in launcher.run(tasks):
             tracker.see(event)

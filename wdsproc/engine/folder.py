@@ -15,18 +15,22 @@ def claim(plan: Plan, new_recipe: bool) -> None:
     """Parts with different recipes would undo each other's work, and never finish."""
     if plan.part is None:
         plan.store.forget_parts()
-    elif not plan.is_done:
-        ours = {
-            "the input": digest_of_json([(shard.stem, shard.size) for shard in plan.input.shards]),
-            "keep": list(plan.recipe.keep.patterns),
-            "the list of steps": [step.name for step in plan.steps],
-            **{f"step {step.name}": step.key for step in plan.steps},
-        }
-        if change := describe_change(plan.store.claim_for_parts(ours, new_recipe), ours):
-            raise UsageError(
-                f"this part's recipe differs from that of the parts which began {plan.store.path}: {change}. "
-                "Once they have stopped, run without --part, or give every part --new-recipe"
-            )
+        return
+    for shard in plan.input.shards:
+        shard.require_version("--part")
+    ours = {
+        "the input": digest_of_json([(shard.stem, shard.size) for shard in plan.input.shards]),
+        "keep": list(plan.recipe.keep.patterns),
+        "the list of steps": [step.name for step in plan.steps],
+        **{f"step {step.name}": step.key for step in plan.steps},
+    }
+    if new_recipe or not plan.is_done:
+        plan.store.claim_for_parts(ours, replace=new_recipe)
+    if change := describe_change(plan.store.recipe_of_parts() or ours, ours):
+        raise UsageError(
+            f"this part's recipe differs from that of the parts which began {plan.store.path}: {change}. "
+            "Once they have stopped, run without --part, or give every part --new-recipe"
+        )
 
 
 def begin(plan: Plan, pins: dict[str, Any]) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
 from wdsproc.engine.messages import Event, Failed, Fatal, Finished, Gone, Loading, Notice, Task, WantsTask
+from wdsproc.errors import WdsprocError
 
 ATTEMPTS = 3
 _TICK = 0.25
@@ -52,7 +53,7 @@ class Launcher:
         self._pool, self._timeout = pool, shard_timeout
         self._workers: dict[int, _Busy] = {}  # By position in the pool.
         self._queue: deque[Task] = deque()
-        self._crashes = Counter[int]()
+        self._crashes, self._false_starts = Counter[int](), Counter[int]()  # By task, and by position.
 
     def run(self, tasks: Iterable[Task]) -> Iterator[Event]:
         """Events as they happen, until every task has finished or failed."""
@@ -115,6 +116,10 @@ class Launcher:
     def _retry(self, position: int, reason: str) -> Iterator[Event]:
         busy = self._workers.pop(position)
         busy.worker.end()
+        if not busy.worker.is_ready:
+            self._false_starts[position] += 1
+            if self._false_starts[position] == ATTEMPTS:
+                raise WdsprocError(f"the work cannot start: {reason}")
         tasks = list(busy.tasks.values())
         self._crashes.update(task.number for task in tasks)
         if tasks and self._crashes[tasks[0].number] >= ATTEMPTS:

@@ -90,10 +90,11 @@ class RayPool:
 class _RayWorker:
     def __init__(self, actor: Any, arguments: tuple[Any, ...]) -> None:
         self._actor, self.is_ready = actor, False
+        self._sent: list[Any] = []
         self.answer = actor.begin.remote(*arguments)
 
     def send(self, task: Task | None) -> None:
-        self._actor.send.remote(task)
+        self._sent.append(self._actor.send.remote(task))
 
     def receive(self) -> list[Event]:
         import ray
@@ -102,11 +103,12 @@ class _RayWorker:
             return []
         try:
             events: list[Event] = ray.get(self.answer)
+            if self._sent:  # A task that never arrived would otherwise be waited for without end.
+                arrived, self._sent = ray.wait(self._sent, num_returns=len(self._sent), timeout=0)
+                ray.get(arrived)
         except ray.exceptions.RayError as error:
-            if isinstance(error, ray.exceptions.RayTaskError) or (not self.is_ready and "wdsproc" in _last_line(error)):
-                hint = "Each node needs the same wdsproc as this machine"
-                return [Fatal(WdsprocError(f"a Ray actor failed: {_last_line(error)}. {hint}"))]
-            return [Gone(f"was lost ({type(error).__name__})")]
+            hint = "" if self.is_ready else f": {_last_line(error)}. Each node needs the same wdsproc as this machine"
+            return [Gone(f"was lost ({type(error).__name__}){hint}")]
         self.is_ready, self.answer = True, self._actor.receive.remote()
         return events
 
@@ -128,6 +130,8 @@ class _Actor:
             if version != __version__:
                 raise UsageError(f"the node {os.uname().nodename} has wdsproc {__version__}, not {version}")
             for store in stores:  # Or each node would fill a folder of that name on its own disk.
+                if store.folder.scratch:
+                    store.folder.scratch.mkdir(parents=True, exist_ok=True)
                 if store.read_state() is None:
                     raise UsageError(
                         f"the node {os.uname().nodename} does not see {store.path}. "

@@ -64,7 +64,7 @@ def split(address: str) -> tuple[str, str]:
 
 def public(address: str) -> str:
     """Without credentials, and whether or not it is read through a cache."""
-    return redact(address.removeprefix(CACHED)) if is_remote(address) else address
+    return redact(_split_query(address.removeprefix(CACHED))[0]) if is_remote(address) else address
 
 
 def _split_query(address: str) -> tuple[str, str]:

@@ -9,7 +9,7 @@ from typing import Any
 from wdsproc.errors import UsageError, name_some
 from wdsproc.format.addresses import PIPE, Addresses, as_list, is_remote, join, public, resolved, split
 from wdsproc.format.info import Info, is_ours, read_info, require_finished, rival_field
-from wdsproc.format.locations import ShardLocation, among_names, find_shards
+from wdsproc.format.locations import ShardLocation, among_names, expand_braces, find_shards
 from wdsproc.terminal import warn
 
 
@@ -66,13 +66,13 @@ def find_dataset(addresses: Addresses, base: Path = Path()) -> Dataset:
     dataset = Dataset([], {}, [])
     folders: dict[str, str] = {}  # By public address: each shard's URL may have a signature of its own.
     for address in as_list(addresses):
-        folder = "" if address.startswith(PIPE) else resolved(address, base)
-        info = read_info(folder) if _may_be_folder(folder) else {}
-        shards = find_shards(address, base, may_be_empty=is_ours(info))
-        if info:
-            dataset.infos[folders.setdefault(public(folder), folder)] = info
-            found = {split(shard.address)[1] for shard in shards}
-            dataset.missing += (public(join(folder, it["url"])) for it in _listed(info) if it["url"] not in found)
+        named = [] if address.startswith(PIPE) else _named_folders(address, base)
+        infos = {folder: info for folder in named if (info := read_info(folder))}
+        shards = find_shards(address, base, may_be_empty=len(named) == 1 and any(map(is_ours, infos.values())))
+        found = {(shard.place, split(shard.address)[1]) for shard in shards} if infos else set()
+        for folder, info in infos.items():
+            dataset.infos[folders.setdefault(place := public(folder), folder)] = info
+            dataset.missing += (join(place, it["url"]) for it in _listed(info) if (place, it["url"]) not in found)
         for shard in shards:
             if not shard.is_pipe:
                 if (folder := folders.setdefault(shard.place, shard.folder)) not in dataset.infos:
@@ -82,10 +82,12 @@ def find_dataset(addresses: Addresses, base: Path = Path()) -> Dataset:
     return dataset
 
 
-def _may_be_folder(address: str) -> bool:
-    if not is_remote(address):
-        return os.path.isdir(address)
-    return not (among_names([split(address)[1]]) or {"{", "*"} & set(public(address)))
+def _named_folders(address: str, base: Path) -> list[str]:
+    """Those that are meant whole, so that a shard which they list and lack is missing."""
+    if not is_remote(address) and os.path.isdir(whole := resolved(address, base)):
+        return [whole]
+    candidates = (it for it in expand_braces(address) if not among_names([split(it)[1]]) and "*" not in public(it))
+    return [it for it in (resolved(candidate, base) for candidate in candidates) if is_remote(it) or os.path.isdir(it)]
 
 
 def _listed(info: Info) -> list[dict[str, Any]]:

@@ -12,6 +12,8 @@ from pathlib import Path
 from stat import S_ISDIR
 from typing import Any
 
+import xxhash
+
 from wdsproc.format import addresses, remote
 from wdsproc.format.files import PendingFile, Stamp
 
@@ -58,6 +60,9 @@ class Folder(ABC):
 
     @abstractmethod
     def remove_folder(self, name: str) -> None: ...
+
+    def remove_staged_files(self) -> None:
+        self.remove_folder(self.staging)
 
     def write(self, name: str, data: bytes) -> Stamp:
         with self.new_file() as file:
@@ -129,7 +134,11 @@ class _Remote(Folder):
         return None
 
     def new_file(self) -> PendingFile:
-        return PendingFile(self.scratch or Path(tempfile.gettempdir()), is_durable=False)
+        return PendingFile(self._waiting_room, is_durable=False)
+
+    def remove_staged_files(self) -> None:
+        shutil.rmtree(self._waiting_room, ignore_errors=True)
+        super().remove_staged_files()
 
     def publish(self, file: PendingFile, name: str) -> Stamp:
         file.sync()
@@ -145,7 +154,7 @@ class _Remote(Folder):
                 system.put_file(str(file.path), staged)
                 system.mv(staged, path)
             system.invalidate_cache(path)
-            if (stamp := remote.stamp_of(system.info(path), target)) is None or stamp.size != size:
+            if (stamp := remote.stamp_of(remote.details(system, path), target)) is None or stamp.size != size:
                 raise ConnectionError("the stored file is not as large as the one that was sent")
             return stamp
 
@@ -170,6 +179,12 @@ class _Remote(Folder):
         self.remove(f"{name}/{entry}" for entry, stamp in entries.items() if stamp)
         for inner in (entry for entry, stamp in entries.items() if entry and stamp is None):
             self.remove_folder(f"{name}/{inner}")
+
+    @property
+    def _waiting_room(self) -> Path:
+        """Named after the writer, so that its next run finds what a killed worker left."""
+        name = xxhash.xxh3_64_hexdigest(os.fsencode(f"{os.getuid()} {addresses.public(self.address)} {self.staging}"))
+        return Path(self.scratch or tempfile.gettempdir(), f"wdsproc-{name}")
 
     @property
     def _is_object_store(self) -> bool:

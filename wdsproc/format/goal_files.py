@@ -2,6 +2,7 @@
 
 import io
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -37,12 +38,18 @@ class StoredGoal:
             mean_trajectory=self.mean_trajectory,
             about=np.frombuffer(about.encode(), np.uint8),
         )
-        for name, value in {"goal_emb.pkl": self.goal_emb, "distance_scale.pkl": self.distance_scale}.items():
-            if (folder / name).exists() and not (folder / "goal.npz").exists():
+        ours: dict[str, bytes] = {}
+        with suppress(UsageError):
+            ours = self.read(folder)._pickles()
+        for name, data in self._pickles().items():
+            if (folder / name).exists() and (folder / name).read_bytes() not in (data, ours.get(name)):
                 (folder / name).replace(folder / f"{name}.old")  # XIRL's own is random, so it cannot be made again.
-            write_whole(folder / name, encode_pickle(value), folder)
+            write_whole(folder / name, data, folder)
         write_whole(folder / "goal.json", about.encode(), folder)
         write_whole(folder / "goal.npz", arrays.getvalue(), folder)
+
+    def _pickles(self) -> dict[str, bytes]:
+        return {"goal_emb.pkl": encode_pickle(self.goal_emb), "distance_scale.pkl": encode_pickle(self.distance_scale)}
 
     @classmethod
     def read(cls, folder: Path) -> "StoredGoal":

@@ -55,6 +55,10 @@ class ShardLocation:
         """Where the shard comes from. A command is hashed, because it may hold a secret."""
         return PIPE + _short_hash(self.address) if self.is_pipe else public(self.folder)
 
+    def require_version(self, purpose: str) -> None:
+        if self.stamp.version == "":
+            raise UsageError(f"the server gives no ETag or date for {self}, and {purpose} needs one to notice a change")
+
     def __str__(self) -> str:
         return f"{self.stem} (from a pipe)" if self.is_pipe else public(self.address)
 
@@ -62,7 +66,7 @@ class ShardLocation:
 def find_shards(address: str, base: Path = Path(), may_be_empty: bool = False) -> list[ShardLocation]:
     """The shards at one address, a folder's or a glob's in numeric order. Paths are relative to `base`."""
     if address.startswith(PIPE):
-        return [_pipe(command, base.absolute()) for command in _expand_braces(address)]
+        return [_pipe(command, base.absolute()) for command in expand_braces(address)]
     if is_remote(address):
         return _find_remote(address, may_be_empty)
     path = local_path(address, base)
@@ -72,9 +76,11 @@ def find_shards(address: str, base: Path = Path(), may_be_empty: bool = False) -
         return [] if may_be_empty and not shard_names(path) else _at(path)
     shards: list[ShardLocation] = []
     missing = []
-    for pattern in _expand_braces(str(path.relative_to(root))):
+    for pattern in expand_braces(str(path.relative_to(root))):
         matches = [root / pattern] if os.path.exists(root / pattern) else list(_glob(pattern, root))
-        shards += (shard for match in matches for shard in _at(match))
+        shards += dict.fromkeys(
+            shard for match in matches for shard in _at(match)
+        )  # `**` gives a folder and its files.
         if not matches:
             missing.append(str(root / pattern))
     if missing:
@@ -98,7 +104,7 @@ def split_names(folder: Path) -> list[str]:
     return sorted(inner.name for inner in folder.glob("[!.]*/") if os.access(inner, os.R_OK) and shard_names(inner))
 
 
-def _expand_braces(pattern: str) -> list[str]:
+def expand_braces(pattern: str) -> list[str]:
     try:
         return list(braceexpand.braceexpand(pattern, escape=False))
     except ValueError:  # Unbalanced, and so meant literally.
@@ -134,7 +140,7 @@ def _file(folder: str, name: str) -> ShardLocation:
 
 
 def _find_remote(address: str, may_be_empty: bool) -> list[ShardLocation]:
-    patterns = [addresses.resolved(pattern) for pattern in _expand_braces(address)]
+    patterns = [addresses.resolved(pattern) for pattern in expand_braces(address)]
     folders = Counter(addresses.split(pattern)[0] for pattern in patterns)
     many = [folder for folder, count in folders.items() if count > _LISTED_FROM and not is_http(folder)]
     listings = dict(zip(many, remote.together(remote.list_folder, many), strict=True))
@@ -170,9 +176,9 @@ def _remote_at(pattern: str) -> list[ShardLocation]:
         return shards
     for match, stamp in sorted(remote.glob(pattern).items(), key=lambda pair: numeric_order(pair[0])):
         folder, name = addresses.split(match)
-        if not name.startswith("."):
+        if not any(part.startswith(".") for part in set(match.split("/")) - set(pattern.split("/"))):
             shards += _in_listing(folder, {name: stamp}) if stamp else _in_listing(match, remote.list_folder(match))
-    return shards
+    return list(dict.fromkeys(shards))
 
 
 def _in_listing(folder: str, entries: Mapping[str, Stamp | None]) -> list[ShardLocation]:

@@ -65,9 +65,14 @@ def request(address: str, action: Callable[[Any, str], _Out]) -> _Out:
 def stat(address: str) -> Stamp | None:
     """None unless there is such a file."""
     try:
-        return stamp_of(request(address, lambda system, path: system.info(path)), address)
+        return stamp_of(request(address, details), address)
     except FileNotFoundError:
         return None
+
+
+def details(system: Any, path: str) -> dict[str, Any]:
+    # Asked plainly, the Hugging Face hub would list the whole folder.
+    return dict(system.info(path, **{"expand_info": True} if system.protocol == "hf" else {}))
 
 
 def stamp_of(details: dict[str, Any], address: str) -> Stamp | None:
@@ -115,7 +120,10 @@ def read_range(address: str, start: int, end: int, size: int) -> bytes:
     """Exactly this range of a file of this size; or all of it, from a server that knows no ranges."""
 
     def fetch(system: Any, path: str) -> bytes:
-        data = system.cat_file(path, start=start, end=end, **{} if system.async_impl else {"cache_type": "none"})
+        options: dict[str, Any] = {} if system.async_impl else {"cache_type": "none"}
+        data = system.cat_file(
+            path, start=start, end=end, **options | ({"size": size} if system.protocol == "hf" else {})
+        )
         if len(data) not in (end - start, size):
             raise ShortRead(f"got {len(data):,} of {end - start:,} bytes. Has the file changed?")
         return bytes(data)

@@ -97,7 +97,10 @@ def source_of(location: ShardLocation) -> Source:
 
 def local_copy(location: ShardLocation) -> str | Path:
     """The path of a shard that is local, or whose address asks for a local copy."""
-    return cached_copy(location.address, location.stamp) if is_remote(location.address) else location.address
+    if not is_remote(location.address):
+        return location.address
+    location.require_version("a cache")
+    return cached_copy(location.address, location.stamp)
 
 
 def digest_of_shard(location: ShardLocation) -> str:

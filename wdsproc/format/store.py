@@ -53,7 +53,7 @@ class Store:
         self.folder.remove([shard_name(stem), _index_name(stem), _rejects_name(stem), _notes_name(stem)])
 
     def remove_temporary_files(self) -> None:
-        self.folder.remove_folder(self.folder.staging)
+        self.folder.remove_staged_files()
 
     def require_empty(self, names: Collection[str] | None = None) -> None:
         """Refuse a folder that holds files which are not ours to replace."""
@@ -86,10 +86,12 @@ class Store:
     def write_state(self, state: RunState) -> None:
         self.folder.update(_STATE, json_line(state))
 
-    def claim_for_parts(self, recipe: dict[str, Any], replace: bool = False) -> dict[str, Any]:
-        """What the parts run: this recipe, unless an earlier part of the unfinished dataset has said otherwise."""
+    def claim_for_parts(self, recipe: dict[str, Any], replace: bool) -> None:
+        """The first part of an unfinished dataset says what all of them run."""
         (self.folder.update if replace else self.folder.create)(_PARTS, json_line(recipe))
-        return self._read_json(_PARTS) or recipe
+
+    def recipe_of_parts(self) -> dict[str, Any] | None:
+        return self._read_json(_PARTS)
 
     def forget_parts(self) -> None:
         self.folder.remove([_PARTS] if self.folder.stat(_PARTS) else [])

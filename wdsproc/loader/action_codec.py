@@ -19,6 +19,7 @@ class ActionCodec:
 
     def __init__(self, entry: dict[str, Any]) -> None:
         self._encoder = ActionsEncoder(entry["options"], entry["constants"])
+        self._cuts, self._max_tokens = entry["counts"].get("cut_chunks"), entry["options"]["max_tokens"]
         self.horizon: int | None = entry["counts"].get("horizon")  # None where it varies.
         self.action_dim: int | None = entry["counts"].get("action_dim")
 
@@ -38,11 +39,14 @@ class ActionCodec:
         tokens, mask = (np.stack([parts[name] for parts in results]) for name in ("", "mask"))
         return (tokens[0], mask[0]) if is_single else (tokens, mask)
 
-    def decode(self, tokens: Any, mask: Any = None, state: Any = None, relaxed: bool = False) -> np.ndarray:
+    def decode(
+        self, tokens: Any, mask: Any = None, state: Any = None, relaxed: bool = False, horizon: int | None = None
+    ) -> np.ndarray:
         """Float64 actions in their own units, of the dimensions that the step chose.
 
         Tokens that do not make one whole chunk raise `SampleError`. With `relaxed`, as for those that
-        were cut, missing high frequencies count as zero and spare values are dropped.
+        were cut, missing high frequencies count as zero and spare values are dropped. Where chunks differ
+        in length, those need their `horizon`.
         """
         rows, is_single = _as_batch(tokens, 1, "tokens (L,) or (B, L)")
         masks = np.ones(rows.shape, bool) if mask is None else _as_batch(mask, 1, "a mask like the tokens")[0]
@@ -52,12 +56,15 @@ class ActionCodec:
             )
         if self.action_dim is None:
             raise UsageError("the dataset's chunks differ in width, or it has none, so tokens do not tell a shape")
-        encoder, chunks = self._encoder, []
+        encoder, chunks, horizon = self._encoder, [], horizon or self.horizon
+        may_be_cut = self._cuts and masks.sum(axis=1).max() >= self._max_tokens - 6  # PaliGemma's wrapper may be off.
+        if horizon is None and (relaxed or may_be_cut):
+            raise UsageError("this dataset's chunks differ in length, and tokens that were cut hide it. Give `horizon`")
         states = self._states(state, len(rows)) if self._is_relative(state) else None
         for number, (row, is_real) in enumerate(zip(rows, masks.astype(bool), strict=True)):
             with naming(f"chunk {number}"):
                 ids = unwrap(row[is_real].tolist(), encoder.vocabulary)
-                coefficients = encoder.tokenizer.coefficients(ids, self.horizon, self.action_dim, relaxed)
+                coefficients = encoder.tokenizer.coefficients(ids, horizon, self.action_dim, relaxed)
                 offset = encoder.selection.offset(states[number], self.action_dim) if states else 0
             chunks.append(encoder.normalizer.undo(encoder.tokenizer.restore(coefficients)) + offset)
         if len({len(chunk) for chunk in chunks}) > 1:

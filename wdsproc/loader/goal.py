@@ -34,7 +34,10 @@ class Goal:
 
     def embed(self, frames: Any) -> np.ndarray:
         """From uint8 RGB (H, W, 3) to (D,), or from (N, H, W, 3) to (N, D), as the dataset's frames were."""
-        (outcome,) = self._encoder([[np.array(frames, order="C")]], _FRAMES_PER_BATCH)
+        from wdsproc.models.device import own_precision
+
+        with own_precision():
+            (outcome,) = self._encoder([[np.array(frames, order="C")]], _FRAMES_PER_BATCH)
         if not isinstance(outcome, Result):
             raise SampleError(f"the frame cannot be embedded: {outcome}")
         return np.asarray(outcome.parts[""])

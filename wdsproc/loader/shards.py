@@ -73,13 +73,14 @@ def count_samples(shards: Sequence[Shard]) -> None:
     for shard in shards:
         if shard.location.is_pipe:
             raise UsageError("a pipe can be read only from front to back, so use this dataset's stream()")
+        shard.location.require_version("reading it out of order")
         if not shard.is_listed:
             if summary := CachedShard(shard.location).summary():
                 shard.n_samples, shard.digest = summary
             else:
                 new.append(shard)
     if new:
-        with Progress("indexing", "shard") as progress, ThreadPoolExecutor(_INDEXING_THREADS) as pool:
+        with Progress("indexing", "shard", is_long=True) as progress, ThreadPoolExecutor(_INDEXING_THREADS) as pool:
             for done, _ in enumerate(pool.map(_index, new), 1):
                 progress.update(done / len(new), done)
 

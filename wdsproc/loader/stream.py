@@ -51,6 +51,7 @@ class StoredSamples:
             shard.check_unchanged()
         with naming(location), OpenShard(location) as opened:
             index = opened.scan()
+            opened.check_unchanged()  # A download must be of one version, also for a reader who stops early.
             if shard.add_ons:
                 shard.check_origin(shard.base.digest or opened.digest())
             reader = shard.open((opened.source, index))

@@ -1,6 +1,7 @@
 """All that differs between devices."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeVar, cast
 
@@ -16,6 +17,16 @@ def use_precision(precision: str) -> torch.dtype:
         torch.backends.cudnn.allow_tf32 = False
     dtype: torch.dtype = getattr(torch, precision)
     return dtype
+
+
+@contextmanager
+def own_precision() -> Iterator[None]:
+    """For our models in a user's process, whose own setting comes back afterwards."""
+    theirs, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = theirs
 
 
 def to_device(array: np.ndarray, device: str) -> torch.Tensor:

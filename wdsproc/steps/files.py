@@ -75,18 +75,17 @@ def local_file(address: str) -> Path:
 
 
 def file_in(place: str, revision: str | None, name: str) -> Path | None:
-    """A file of a folder or a hub model. None only if it is known to have none, so never for a lost connection."""
+    """A file of a folder or a hub model. A lost connection is an error; in offline mode, the cache is all there is."""
     if os.path.isabs(place):
         return Path(place, name) if Path(place, name).is_file() else None
-    from huggingface_hub import _CACHED_NO_EXIST, try_to_load_from_cache
+    from huggingface_hub import _CACHED_NO_EXIST, errors, is_offline_mode, try_to_load_from_cache
 
-    def is_known_absent() -> bool:
-        return try_to_load_from_cache(place, name, revision=revision) is _CACHED_NO_EXIST
-
+    if try_to_load_from_cache(place, name, revision=revision) is _CACHED_NO_EXIST:
+        return None
     try:
-        return None if is_known_absent() else local_file(f"hf://{place}@{revision}/{name}")
+        return local_file(f"hf://{place}@{revision}/{name}")
     except UsageError as error:
-        if is_known_absent() or type(error.__context__).__name__ == "RemoteEntryNotFoundError":
+        if is_offline_mode() or isinstance(error.__context__, errors.RemoteEntryNotFoundError):
             return None
         raise
 

@@ -51,10 +51,10 @@ class _Actions:
         """For each dimension, the actions and what their tokens decode to."""
         tokens, mask = (selector.read(sample) for selector in self._stored)
         state = Selector(self._options["relative_to"]).read(sample) if self._options["relative_to"] else None
-        decoded = self._codec.decode(tokens, mask, state, relaxed=self._options["overflow"] == "truncate")
-        dims = self._options["dims"] or list(range(decoded.shape[1]))
+        dims = self._options["dims"] or list(range(self._codec.action_dim or 0))
         source = Selector(self._options["from"])
         original = source.read(sample)[:, dims] if source.positions(sample.fields) else np.empty((0, len(dims)))
+        decoded = self._codec.decode(tokens, mask, state, self._options["overflow"] == "truncate", len(original))
         stride = -(-len(decoded) // _CURVE_POINTS)
         shown = {"original": original, "decoded": decoded}
         curves = {
