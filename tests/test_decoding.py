@@ -217,3 +217,10 @@ def test_keep_patterns():
 def test_only_numbered_frames_are_grouped():
     fields = ["frame_00.jpg", "frame_01.jpg", "t5.npy", "t6.npy", "cam1.jpg", "cam2.jpg", "1.png"]
     assert group_fields(fields) == ["frame_*.jpg", *fields[2:]]
+
+
+def test_a_shared_thumbnail_does_not_make_two_jpegs_alike():
+    thumbnail = encoded(picture(0, 8, 8))
+    for size in [(24, 32), (24, 32), (16, 16), (24, 32)]:
+        data = encoded(picture(1, *size), comment=thumbnail)
+        assert np.array_equal(Selector("jpg").read(Sample.from_bytes("k", {"jpg": data})), pillow_rgb(data))

@@ -38,7 +38,7 @@ def python_names():
         for member in vars(value) if inspect.isclass(value) else ():
             if not member.startswith("_"):
                 method = getattr(value, member)
-                found[f"{name}.{member}"] = parameters(method) if inspect.isroutine(method) else []
+                found[f"{name}.{member}"] = parameters(method) if callable(method) else []
     return found
 
 

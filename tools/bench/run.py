@@ -8,6 +8,7 @@ import secrets
 import shutil
 import subprocess
 import sys
+import tempfile
 from functools import partial
 from pathlib import Path
 
@@ -18,6 +19,8 @@ from PIL import Image
 from bench import steps
 from bench.data import sequences, write_shards
 from bench.harness import compare, core_counts, on_cores, rate, report, run_seconds
+
+_MEMORY = "/dev/shm"
 
 
 def main(folder: Path) -> None:
@@ -42,6 +45,16 @@ def main(folder: Path) -> None:
     compare("decode, against a bare simplejpeg loop", 1, decode, simplejpeg_rate, 0.85)
     compare("attach, against cp", 1, attach, partial(copy_rate, shards, out, False), None, 1)
     compare("attach, against cp and fsync", 1, attach, partial(copy_rate, shards, out, True), None, 1)
+    if len(core_counts()) > 1 and os.path.isdir(_MEMORY) and shutil.disk_usage(_MEMORY).free > 3e9:
+        with tempfile.TemporaryDirectory(dir=_MEMORY) as memory:
+            ours = partial(wdsproc_rate, "small_array", shards, Path(memory, "out"))
+            compare(
+                "attach into memory, two workers against one",
+                2,
+                partial(ours, 2),
+                partial(on_cores, 1, partial(ours, 1)),
+                None,
+            )
     large = write_shards(folder / "large", 2, 10_000)
     compare(
         "attach, shards ten times the size", 1, partial(wdsproc_rate, "small_array", large, out, 1), attach, None, 1

@@ -4,7 +4,7 @@ Pixels come as they are stored: EXIF orientation is not applied, and alpha is dr
 """
 
 import io
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 import simplejpeg
@@ -39,13 +39,21 @@ EXTENSIONS = frozenset(
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
 _HARMLESS_JPEG_WARNING = "Invalid SOS parameters"  # Some phones write these; the pixels are whole.
 _ORIENTATION_TAG = 274
+_START_OF_SCAN, _SMALL_JPEG_BYTES = b"\xff\xda", 32 << 10
 
 
 class EncodedImage:
     __slots__ = ("_data", "_is_plain_jpeg", "shape")
 
+    # Small frames mostly have the very header of the one before, and comparing it is far cheaper than parsing it.
+    _last_plain_jpeg: ClassVar[tuple[bytes, tuple[int, int, int]]] = b"", (0, 0, 3)
+
     def __init__(self, data: bytes) -> None:
         self._data = data
+        header, self.shape = EncodedImage._last_plain_jpeg
+        if header and data.startswith(header) and self.shape[0] * self.shape[1] <= limits.IMAGE_PIXELS.value:
+            self._is_plain_jpeg = True
+            return
         try:
             height, width, colorspace, _ = simplejpeg.decode_jpeg_header(data)
             self._is_plain_jpeg = colorspace not in ("CMYK", "YCCK")
@@ -56,6 +64,8 @@ class EncodedImage:
         if height * width > limits.IMAGE_PIXELS.value:
             raise limits.IMAGE_PIXELS.refusal(f"the image ({width} x {height})")
         self.shape = (height, width, 3)
+        if self._is_plain_jpeg and len(data) < _SMALL_JPEG_BYTES:
+            EncodedImage._last_plain_jpeg = data[: data.rfind(_START_OF_SCAN)], self.shape
 
     def decode_into(self, pixels: np.ndarray) -> None:
         """Fill uint8 (H, W, 3), or the first three channels of (H, W, 4)."""
