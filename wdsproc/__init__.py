@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from wdsproc.errors import SampleError, ShardError, UsageError, WdsprocError
+from wdsproc.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from wdsproc.engine.run import run
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
     from wdsproc.loader.motion import MotionDataset
     from wdsproc.loader.motion_codec import MotionCodec
 
-__version__ = "0.1.0"
 __all__ = [
     "ActionCodec",
     "Goal",

@@ -12,7 +12,6 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
-from wdsproc import __version__
 from wdsproc.engine.bundle import Bundle
 from wdsproc.engine.devices import Slot, check_workers
 from wdsproc.engine.messages import Event, Fatal, Gone, Task
@@ -20,6 +19,7 @@ from wdsproc.engine.plan import Plan
 from wdsproc.engine.process import WorkerProcess
 from wdsproc.errors import UsageError, WdsprocError, explain, require_extra
 from wdsproc.format.store import Store
+from wdsproc.version import __version__
 
 _SECONDS_PER_POLL = 1.0
 

@@ -10,10 +10,11 @@ from typing import Any
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from wdsproc import __version__, terminal
+from wdsproc import terminal
 from wdsproc.format.addresses import Addresses, public
 from wdsproc.format.dataset import find_dataset
 from wdsproc.format.files import write_whole
+from wdsproc.version import __version__
 from wdsproc.viewer.overview import maker_of, overview
 from wdsproc.viewer.pictures import Projectionist
 from wdsproc.viewer.report.embeddings import maps_and_warnings
