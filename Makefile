@@ -34,10 +34,11 @@ example: $(READY)
 	$(BIN)/python tools/example_load.py $(if $(JOB_SHARDS),--shards "$$JOB_SHARDS") $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile -m 'not slow' $(ARGS)
 
 # Ray and S3 clients ask outside addresses unbidden, so these tests get a network with nothing but loopback.
 test-integration: $(READY) $(WEED)
+	$(BIN)/pytest -n 2 -m slow
 	$(BIN)/python tests/integration/fetch_models.py
 	PATH="$(CURDIR)/$(dir $(WEED)):$$PATH" unshare --net $(if $(filter 0,$(shell id -u)),,--map-root-user) \
 		sh -c 'ip link set lo up && exec "$$@"' - $(BIN)/pytest tests/integration $(ARGS)

@@ -7,6 +7,7 @@ import pickle
 import struct
 import tracemalloc
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import cbor2
 import msgpack
@@ -86,10 +87,12 @@ def test_frames_come_in_numeric_order_whatever_their_case():
     assert read("frames.*.jpg", {"frames.0.jpg": encoded(RGB)}).shape == (1, 24, 32, 3)
 
 
-def test_a_batch_is_decoded_into_one_buffer_around_a_bad_image():
+def test_threads_decode_a_batch_into_one_buffer_and_a_bad_image_stays_alone(monkeypatch):
+    monkeypatch.setattr("wdsproc.format.pixels._BYTES_PER_SHARE", 1)
     good = [encoded(picture(n)) for n in range(3)]
-    samples = (Sample.from_bytes("k", {"f_0.jpg": data}) for data in (good[0], good[1][:-40], good[2]))
-    first, bad, last = decode_together([Selector("f_*.jpg").fetch(sample) for sample in samples])
+    samples = (Sample.from_bytes("k", {"f_0.jpg": data}) for data in (good[1][:-40], good[0], good[2]))
+    with ThreadPoolExecutor(3) as pool:
+        bad, first, last = decode_together([Selector("f_*.jpg").fetch(sample) for sample in samples], pool)
     joined = concatenate([first, last])
     assert isinstance(bad, SampleError) and np.shares_memory(joined, first) and np.shares_memory(joined, last)
     np.testing.assert_array_equal(joined, [pillow_rgb(good[0]), pillow_rgb(good[2])])

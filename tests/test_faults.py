@@ -140,6 +140,7 @@ def test_a_full_disk_is_a_clear_error(job):
     assert "status 1" in result.stdout and ".tmp" not in result.stdout and "2 in = 2 out" in result.stdout
 
 
+@pytest.mark.slow
 def test_runs_killed_at_random_moments_end_with_the_same_bytes(tmp_path):
     """Each kill comes after a random number of changes to the output folder, so it lands in the work itself."""
     rng = random.Random(0)

@@ -253,6 +253,7 @@ def test_a_real_two_process_job(job):
         assert set(ours + theirs) == set(range(size)) and len(ours) == len(theirs) == -(-size // 2)
 
 
+@pytest.mark.slow
 def test_the_training_example_learns_and_resumes_exactly(tmp_path):
     random = np.random.default_rng(0)
     members, mixing = {}, random.normal(size=(8, 2)) / 30

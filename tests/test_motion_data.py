@@ -241,6 +241,7 @@ def test_a_hash_in_a_caption(caption, tokens):
     assert parse_clip_line(f"{caption}#{tokens}#0.0#1.5")["caption"] == caption
 
 
+@pytest.mark.slow
 def test_the_demos_clips_follow_their_captions_and_its_tae_is_trained(tmp_path):
     random = np.random.default_rng(0)
     walk, jump = (MotionCodec.joints(demo.make_clip(action, 90, random)) for action in ("walk", "jump"))

@@ -1,6 +1,7 @@
 """Step `text`, against sentence-transformers' own `encode`."""
 
 import json
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -74,7 +75,9 @@ def test_max_tokens_cuts_counts_and_pads(mini):
 
 def test_a_repeated_caption_is_encoded_once_in_a_bounded_cache(monkeypatch):
     seen, pooled = [], SentenceModel.pooled
-    monkeypatch.setattr(SentenceModel, "pooled", lambda self, texts: seen.extend(texts) or pooled(self, texts))
+    monkeypatch.setattr(
+        SentenceModel, "pooled", lambda self, batches: seen.extend(chain(*batches)) or pooled(self, batches)
+    )
     monkeypatch.setattr("wdsproc.steps.text.CACHE_BYTES", 10_000)
     encoder = load_step({"use": "text", "model": MINI})
     encoder([["a", "b", ["a", "b\n", ""]]], 8)
