@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import transformers
 from sentence_transformers import SentenceTransformer
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from wdsproc.models.pretrained import load_quietly
 from wdsproc.models.tae import TaeEncoder, read_checkpoint
@@ -17,7 +18,7 @@ _FRAMES = 32
 def dinov2(location, device: str, n_sequences: int) -> float:
     load_quietly()
     model = transformers.AutoModel.from_pretrained(location, dtype=torch.float32).to(device).eval()
-    side = transformers.AutoImageProcessor.from_pretrained(location, backend="pil").crop_size["height"]
+    side = AutoImageProcessor.from_pretrained(location, backend="pil").crop_size["height"]
     size = 8 if device == "cpu" else 256
     pixels = torch.randn(size, 3, side, side, device=device)
     return _rate(model, [pixels] * (count := max(1, n_sequences * _FRAMES // size)), device) * count * size / _FRAMES

@@ -12,6 +12,7 @@ import transformers
 import webdataset
 from PIL import Image
 from sentence_transformers import SentenceTransformer
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from bench.harness import rate
 from wdsproc.models.tae import TaeEncoder, read_checkpoint
@@ -19,7 +20,7 @@ from wdsproc.models.tae import TaeEncoder, read_checkpoint
 
 def dinov2(shards: Path, location, device: str) -> float:
     model = transformers.AutoModel.from_pretrained(location, dtype=torch.float32).to(device).eval()
-    processor = transformers.AutoImageProcessor.from_pretrained(location, backend="pil")
+    processor = AutoImageProcessor.from_pretrained(location, backend="pil")
 
     def prepare(sample: dict) -> torch.Tensor:
         images = [Image.open(io.BytesIO(sample[field])) for field in sorted(sample) if field.endswith(".jpg")]

@@ -7,6 +7,9 @@ import numpy as np
 import torch
 import transformers
 
+# At the top of transformers 5.17, this name asks for torchvision.
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
 from wdsproc.errors import UsageError, name_some
 from wdsproc.models.device import to_numpy, use_precision
 from wdsproc.models.preprocess import Preprocessing
@@ -63,9 +66,7 @@ class VisionModel:
             raise UsageError(f"its checkpoint lacks weights, which would be left random: {name_some(missing)}")
         self.network = model.to(device).eval()
         self.preprocessing = Preprocessing.declared_by(
-            transformers.AutoImageProcessor.from_pretrained(
-                location, revision=revision, backend="pil", trust_remote_code=False
-            )
+            AutoImageProcessor.from_pretrained(location, revision=revision, backend="pil", trust_remote_code=False)
         )
 
     def __call__(self, pixels: torch.Tensor, patches: bool) -> torch.Tensor:
