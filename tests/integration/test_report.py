@@ -72,6 +72,6 @@ def test_a_click_shows_its_sample_and_text_stays_text(browser, job):
         expect(page.locator("#chosen p").first).to_have_text(f"{number} {NASTY}")
         assert number == 17 and page.locator("#chosen img").count() == 1
         assert page.locator("#legend span").all_inner_texts()[1] == "plain"
-        assert "flat.npy: constant" in page.inner_text(".warning") and "<b>29" in page.inner_text("#rejected")
+        assert "flat.npy: constant" in page.inner_text("header") and "<b>29" in page.inner_text("#rejected")
     with opened(browser, job.out, job.folder / "few.html", most_samples=10, seed=3) as page:
         assert "a random sample of 10, from 1 of 1 shard, with seed 3" in page.inner_text("#drawn")

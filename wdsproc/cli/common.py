@@ -22,7 +22,8 @@ class _Stopped(BaseException):
 
 
 def show(result: object) -> None:
-    print(printable(result), flush=True)
+    encoding = sys.stdout.encoding or "utf-8"  # A batch job's locale may be plain ASCII.
+    print(printable(result).encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 @contextmanager
