@@ -18,7 +18,7 @@ import yaml
 from PIL import Image
 
 import wdsproc
-from wdsproc.engine.recipe import load_recipe
+from wdsproc.engine.recipe.recipe import load_recipe
 from wdsproc.steps.base import Upstream
 from wdsproc.steps.pins import Pins
 from wdsproc.viewer.overview import overview

@@ -5,7 +5,7 @@ import re
 import yaml
 
 from helpers import PAGES, ROOT, blocks
-from wdsproc.engine.recipe import load_recipe
+from wdsproc.engine.recipe.recipe import load_recipe
 
 
 def test_every_recipe_is_valid():

@@ -14,12 +14,12 @@ import typer
 import wdsproc
 from helpers import ROOT, Job, cli, read_tar
 from wdsproc.cli.main import app
-from wdsproc.engine.keys import key_steps
-from wdsproc.engine.recipe import _Entries, load_recipe
+from wdsproc.engine.recipe.fingerprints import key_steps
+from wdsproc.engine.recipe.recipe import _Entries, load_recipe
 from wdsproc.steps import BUILT_IN
 from wdsproc.steps.base import Upstream
 from wdsproc.steps.pins import Pins
-from wdsproc.steps.user import UserStep
+from wdsproc.steps.user.step import UserStep
 
 DATA = ROOT / "tests/data"
 

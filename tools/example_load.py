@@ -8,8 +8,8 @@ from PIL import Image
 
 from wdsproc import ShardDataset, make_loader, tlt12
 from wdsproc.cli.common import exit_on_error, show
-from wdsproc.format.dataset import open_dataset
-from wdsproc.format.reading import first_sample
+from wdsproc.format.dataset.dataset import open_dataset
+from wdsproc.format.dataset.reading import first_sample
 from wdsproc.viewer.pictures import Film, write_gif
 
 STANDARD = ("frames", "latents", "base_latent", "traversal_velocities")

@@ -9,12 +9,12 @@ from wdsproc.version import __version__ as __version__
 if TYPE_CHECKING:
     from wdsproc.engine.run import run
     from wdsproc.engine.summary import RunFailed, RunSummary
-    from wdsproc.loader.action_codec import ActionCodec
+    from wdsproc.inference.action_codec import ActionCodec
+    from wdsproc.inference.goal import Goal
+    from wdsproc.inference.motion_codec import MotionCodec
     from wdsproc.loader.dataset import ShardDataset
-    from wdsproc.loader.goal import Goal
-    from wdsproc.loader.loader import make_loader
+    from wdsproc.loader.epochs.loader import make_loader
     from wdsproc.loader.motion import MotionDataset
-    from wdsproc.loader.motion_codec import MotionCodec
 
 __all__ = [
     "ActionCodec",
@@ -38,11 +38,11 @@ _HOMES = {
     "RunFailed": "engine.summary",
     "RunSummary": "engine.summary",
     "ShardDataset": "loader.dataset",
-    "make_loader": "loader.loader",
+    "make_loader": "loader.epochs.loader",
     "MotionDataset": "loader.motion",
-    "MotionCodec": "loader.motion_codec",
-    "ActionCodec": "loader.action_codec",
-    "Goal": "loader.goal",
+    "MotionCodec": "inference.motion_codec",
+    "ActionCodec": "inference.action_codec",
+    "Goal": "inference.goal",
 }
 
 

@@ -15,17 +15,17 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from wdsproc.errors import SampleError, UsageError, suggestion
-from wdsproc.format.addresses import Address, Addresses, resolved, split
-from wdsproc.format.dataset import open_dataset
-from wdsproc.format.files import parse_json_object
-from wdsproc.format.folders import Folder
-from wdsproc.format.info import declared, read_info
-from wdsproc.format.selectors import KEY, Selector
-from wdsproc.format.shard import naming
-from wdsproc.loader.collate import Collate
-from wdsproc.loader.fields import Fields, Stored, Values
-from wdsproc.loader.join import join_shards
-from wdsproc.loader.memory import for_transfer
+from wdsproc.format.dataset.dataset import open_dataset
+from wdsproc.format.dataset.info import declared, read_info
+from wdsproc.format.dataset.shard import naming
+from wdsproc.format.samples.selectors import KEY, Selector
+from wdsproc.format.storage.addresses import Address, Addresses, resolved, split
+from wdsproc.format.storage.atomic import parse_json_object
+from wdsproc.format.storage.filesystem import Folder
+from wdsproc.loader.access.join import join_shards
+from wdsproc.loader.batches.collate import Collate
+from wdsproc.loader.batches.fields import Fields, Stored, Values
+from wdsproc.loader.batches.memory import for_transfer
 from wdsproc.loader.stream import Pipeline, StoredSamples
 
 CATEGORY_NAMES = {

@@ -13,7 +13,7 @@ from servers import S3, S3_PORT
 
 from demo.sequences import write_split
 from helpers import ROOT
-from wdsproc.format import remote
+from wdsproc.format.storage import remote
 
 
 @pytest.fixture(scope="session", autouse=True)

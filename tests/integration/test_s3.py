@@ -9,7 +9,7 @@ import pytest
 
 from helpers import cli, counting, numbered, wait_until, write_numbered, write_tar
 from wdsproc import ShardDataset, UsageError, make_loader
-from wdsproc.format import remote
+from wdsproc.format.storage import remote
 
 DOUBLE = {"a": counting("Scale", tag="a")}
 

@@ -9,8 +9,8 @@ from scipy.fft import dct
 
 from bench.harness import compare, rate, step_rate
 from wdsproc.convert.writer import ShardLimits, new_dataset
-from wdsproc.format.arrays import encode_npy
-from wdsproc.format.sample import Sample
+from wdsproc.format.samples.arrays import encode_npy
+from wdsproc.format.samples.sample import Sample
 
 _N_CHUNKS, _N_IN_LOOP = 40_000, 4000
 _PUBLISHED_MIN_TOKEN = -354  # It makes the code for zero a letter of two bytes, which decides the cost of BPE.

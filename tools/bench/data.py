@@ -29,7 +29,7 @@ def write_shards(folder: Path, n_shards: int, n_samples: int, kind: str = "seque
 
 def write_samples(folder: Path, samples: Iterable[dict[str, bytes]], per_shard: int) -> Path:
     from wdsproc.convert.writer import ShardLimits, new_dataset
-    from wdsproc.format.sample import Sample
+    from wdsproc.format.samples.sample import Sample
 
     with new_dataset(folder, ShardLimits(max_samples=per_shard)) as writer:
         for number, members in enumerate(samples):

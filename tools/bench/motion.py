@@ -8,8 +8,8 @@ import numpy as np
 
 from bench.harness import compare, core_counts, rate, step_rate
 from wdsproc.convert.writer import ShardLimits, new_dataset
-from wdsproc.format.arrays import encode_npy
-from wdsproc.format.sample import Sample
+from wdsproc.format.samples.arrays import encode_npy
+from wdsproc.format.samples.sample import Sample
 
 _N_CLIPS, _N_CAPTIONS = 300, 4000
 _TEXT_MODEL = "sentence-transformers/sentence-t5-base"

@@ -57,7 +57,7 @@ def peak_megabytes(shards: list[str], output: Path) -> float:
 def pretend_finished(folder: Path, shard: Path) -> None:
     """One real shard's files and record, under 100,000 names."""
     from wdsproc import run
-    from wdsproc.format.store import Store
+    from wdsproc.format.dataset.output_folder import Store
 
     (folder / "raw").mkdir(parents=True)
     shutil.copy(shard, folder / "raw")
@@ -82,7 +82,7 @@ def plan_cost(folder: Path) -> tuple[float, float]:
 
 
 def order_a_billion() -> tuple[float, float]:
-    from wdsproc.loader.order import Deal, EpochOrder
+    from wdsproc.loader.epochs.order import Deal, EpochOrder
 
     started = time.perf_counter()
     order = EpochOrder(np.full(100_000, 10_000), seed=0, epoch=0, shuffle=True, mix=16)

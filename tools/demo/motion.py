@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 
 from demo.tae import train_tiny_tae
-from wdsproc.convert.pack_motion import pack_motion
+from wdsproc.convert.motion.pack import pack_motion
 from wdsproc.convert.writer import ShardLimits
-from wdsproc.format.info import read_info
+from wdsproc.format.dataset.info import read_info
 from wdsproc.models.motion import FPS, N_JOINTS, PARENTS, WIDTH
 
 N_CLIPS = 48

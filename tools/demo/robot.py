@@ -8,10 +8,10 @@ from scipy.interpolate import PchipInterpolator
 
 from demo.lerobot import CAMERA, write_lerobot
 from wdsproc.analysis.fit_actions import FitLimits, fit_actions
-from wdsproc.convert.pack_lerobot import LeRobotOptions, pack_lerobot
+from wdsproc.convert.lerobot.pack import LeRobotOptions, pack_lerobot
 from wdsproc.convert.writer import ShardLimits
-from wdsproc.format.info import read_info
-from wdsproc.steps.action_options import ActionOptions
+from wdsproc.format.dataset.info import read_info
+from wdsproc.steps.builtin.actions.options import ActionOptions
 
 FPS, N_EPISODES, _SIDE = 20, 12, 96
 _COLOURS = {"red": (214, 69, 65), "green": (62, 158, 96), "blue": (66, 120, 220)}

@@ -9,9 +9,9 @@ import numpy as np
 
 from demo.scene import SOLIDS, draw
 from wdsproc.convert.writer import ShardLimits, describe_written, new_dataset
-from wdsproc.format.arrays import encode_npy
-from wdsproc.format.info import read_info
-from wdsproc.format.sample import Sample
+from wdsproc.format.dataset.info import read_info
+from wdsproc.format.samples.arrays import encode_npy
+from wdsproc.format.samples.sample import Sample
 
 N_FRAMES, IMAGE_SIZE = 32, 128
 _N_VARYING = 7  # Enough for a few sequences to cover the factors, so that a probe can learn them.

@@ -7,7 +7,7 @@ from PIL import Image, ImageDraw
 
 from wdsproc.convert.pack_videos import pack_videos
 from wdsproc.convert.writer import ShardLimits
-from wdsproc.format.info import read_info
+from wdsproc.format.dataset.info import read_info
 
 N_PER_CLASS, _SIDE = 4, 128
 

@@ -15,7 +15,7 @@ import transformers
 from gpu_check import speed, values
 from gpu_check.material import Material
 from wdsproc.cli.common import exit_on_error
-from wdsproc.engine.devices import Devices
+from wdsproc.engine.launch.devices import Devices
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")

@@ -7,7 +7,7 @@ from bench import bare, plain
 from bench.data import sequences, write_samples
 from bench.harness import run_seconds
 from gpu_check.material import Material, captions, clips
-from wdsproc.format.arrays import encode_npy
+from wdsproc.format.samples.arrays import encode_npy
 
 _TARGET = 0.9
 _SECONDS_OF_WORK = 12

@@ -8,8 +8,8 @@ import wdsproc
 from bench.data import sequences, write_samples
 from gpu_check.material import Material, captions, clips
 from wdsproc.analysis.goal import GoalOptions, make_goal
-from wdsproc.format.arrays import encode_npy
-from wdsproc.format.selectors import Selector
+from wdsproc.format.samples.arrays import encode_npy
+from wdsproc.format.samples.selectors import Selector
 
 _N_SAMPLES = 16
 _OWN = Path(__file__).with_name("own_steps.py")

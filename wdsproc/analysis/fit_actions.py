@@ -10,17 +10,17 @@ import numpy as np
 
 from wdsproc.analysis.reservoir import Reservoir
 from wdsproc.errors import SampleError, UsageError
-from wdsproc.format.addresses import Addresses
-from wdsproc.format.dataset import Dataset, open_dataset
-from wdsproc.format.files import new_folder
-from wdsproc.format.reading import read_samples
-from wdsproc.format.selectors import Selector
-from wdsproc.format.store import Store
+from wdsproc.format.dataset.dataset import Dataset, open_dataset
+from wdsproc.format.dataset.output_folder import Store
+from wdsproc.format.dataset.reading import read_samples
+from wdsproc.format.samples.selectors import Selector
+from wdsproc.format.storage.addresses import Addresses
+from wdsproc.format.storage.atomic import new_folder
 from wdsproc.models.actions import Normalizer
 from wdsproc.models.bpe import Bpe
 from wdsproc.models.fast import FastTokenizer, as_text, quantise
 from wdsproc.models.moments import Moments
-from wdsproc.steps.action_options import FIT_KEY, STATS_NAME, ActionOptions, feature_name
+from wdsproc.steps.builtin.actions.options import FIT_KEY, STATS_NAME, ActionOptions, feature_name
 from wdsproc.terminal import PassedOver, count, warn
 
 _QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}

@@ -13,15 +13,15 @@ import xxhash
 from wdsproc import terminal
 from wdsproc.analysis.reservoir import Reservoir
 from wdsproc.errors import UsageError
-from wdsproc.format.addresses import Addresses
-from wdsproc.format.dataset import open_dataset
-from wdsproc.format.embedded_videos import CLASS, embedded_videos
+from wdsproc.format.dataset.dataset import open_dataset
+from wdsproc.format.dataset.discovery import shard_names
+from wdsproc.format.dataset.embedded_videos import CLASS, embedded_videos
+from wdsproc.format.dataset.info import steps_selected
+from wdsproc.format.dataset.shard import naming
 from wdsproc.format.goal_files import StoredGoal
-from wdsproc.format.info import steps_selected
-from wdsproc.format.locations import shard_names
-from wdsproc.format.selectors import Selector
-from wdsproc.format.shard import naming
-from wdsproc.format.sources import digest_of_file
+from wdsproc.format.samples.selectors import Selector
+from wdsproc.format.storage.addresses import Addresses
+from wdsproc.format.storage.byte_sources import digest_of_file
 from wdsproc.models.trajectories import as_trajectory, at_progress, kendalls_tau
 from wdsproc.models.xirl_config import XirlConfig, checkpoints, is_experiment, read_config
 from wdsproc.steps.origins import require_same_model

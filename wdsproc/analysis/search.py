@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from wdsproc.errors import SampleError, UsageError
-from wdsproc.format.addresses import Addresses
-from wdsproc.format.captions import captions_of
-from wdsproc.format.dataset import open_dataset
-from wdsproc.format.info import steps_selected
-from wdsproc.format.reading import find_sample, read_shards
-from wdsproc.format.sample import Sample
-from wdsproc.format.selectors import Selector
-from wdsproc.format.shard import naming
+from wdsproc.format.dataset.dataset import open_dataset
+from wdsproc.format.dataset.info import steps_selected
+from wdsproc.format.dataset.reading import find_sample, read_shards
+from wdsproc.format.dataset.shard import naming
+from wdsproc.format.samples.captions import captions_of
+from wdsproc.format.samples.sample import Sample
+from wdsproc.format.samples.selectors import Selector
+from wdsproc.format.storage.addresses import Addresses
 from wdsproc.steps.origins import Entry, require_same_model
 from wdsproc.steps.recorded import embed_text
 from wdsproc.terminal import PassedOver, warn

@@ -11,14 +11,14 @@ import numpy as np
 
 from wdsproc import terminal
 from wdsproc.errors import SampleError, ShardError, UsageError, explain
-from wdsproc.format.addresses import Addresses, public, split
-from wdsproc.format.dataset import Dataset, find_dataset
-from wdsproc.format.info import declared, is_ours, require_finished, unfinished_info
-from wdsproc.format.locations import ShardLocation
-from wdsproc.format.sample import Sample, repeated_field
-from wdsproc.format.selectors import Selector
-from wdsproc.format.shard import OpenShard
-from wdsproc.format.store import Store
+from wdsproc.format.dataset.dataset import Dataset, find_dataset
+from wdsproc.format.dataset.discovery import ShardLocation
+from wdsproc.format.dataset.info import declared, is_ours, require_finished, unfinished_info
+from wdsproc.format.dataset.output_folder import Store
+from wdsproc.format.dataset.shard import OpenShard
+from wdsproc.format.samples.sample import Sample, repeated_field
+from wdsproc.format.samples.selectors import Selector
+from wdsproc.format.storage.addresses import Addresses, public, split
 from wdsproc.terminal import Progress, count
 
 _THREADS = 4

@@ -32,7 +32,7 @@ def actions(
     from pydantic import ValidationError
 
     from wdsproc.analysis.fit_actions import FitLimits, fit_actions
-    from wdsproc.steps.action_options import ActionOptions
+    from wdsproc.steps.builtin.actions.options import ActionOptions
 
     given = {"normalize": normalize, "dims": dims, "relative_to": relative_to, "relative_dims": relative_dims}
     try:
@@ -62,7 +62,7 @@ def goal(
 ) -> None:
     """The goal embedding, mean trajectory and Kendall's tau of a (T, D) field."""
     from wdsproc.analysis.goal import GoalOptions, make_goal
-    from wdsproc.format.selectors import Selector
+    from wdsproc.format.samples.selectors import Selector
 
     options = GoalOptions(classes or None, max_per_class, length, tau_stride, distance, class_from, seed)
     show(make_goal(shards, output.absolute(), Selector(field), options))

@@ -29,7 +29,7 @@ def folder(
 ) -> None:
     """Pack loose files. Those with one stem, such as a.jpg and a.txt, are one sample."""
     from wdsproc.convert.pack_folder import pack_folder
-    from wdsproc.format.addresses import local_path
+    from wdsproc.format.storage.addresses import local_path
 
     show(pack_folder(sources, local_path(output), _limits(max_samples, max_size)))
 
@@ -45,8 +45,8 @@ def motion(
     max_size: MaxSize = "1GB",
 ) -> None:
     """Pack motion clips with their captions."""
-    from wdsproc.convert.pack_motion import pack_motion
-    from wdsproc.format.addresses import local_path
+    from wdsproc.convert.motion.pack import pack_motion
+    from wdsproc.format.storage.addresses import local_path
 
     for packed in pack_motion(sources, local_path(output), _limits(max_samples, max_size), min_frames):
         show(packed)
@@ -61,7 +61,7 @@ def videos(
 ) -> None:
     """Pack videos: each a folder of numbered frames, or a file."""
     from wdsproc.convert.pack_videos import pack_videos
-    from wdsproc.format.addresses import local_path
+    from wdsproc.format.storage.addresses import local_path
 
     for packed in pack_videos(sources, local_path(output), _limits(max_samples, max_size)):
         show(packed)
@@ -85,8 +85,8 @@ def lerobot(
 ) -> None:
     """Pack robot episodes, with a chunk of actions for each frame."""
     require_extra("lerobot", "pyarrow", *["av"] * (not no_video))
-    from wdsproc.convert.pack_lerobot import LeRobotOptions, pack_lerobot
-    from wdsproc.format.addresses import local_path
+    from wdsproc.convert.lerobot.pack import LeRobotOptions, pack_lerobot
+    from wdsproc.format.storage.addresses import local_path
 
     try:
         chosen = None if episodes is None else parse_ranges(episodes)
@@ -108,7 +108,7 @@ def reshard(
     """Cut a dataset into shards of another size, and perhaps shuffle it."""
     from wdsproc.convert.reshard import reshard
     from wdsproc.convert.writer import describe_written
-    from wdsproc.format.addresses import local_path
+    from wdsproc.format.storage.addresses import local_path
 
     folder = local_path(output)
     show(describe_written(folder, reshard(shards, folder, _limits(max_samples, max_size), shuffle, scratch)))

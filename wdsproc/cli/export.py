@@ -22,7 +22,7 @@ def latents(
 ) -> None:
     """A file <id>.npy for each sample, and the end latent beside their folder."""
     from wdsproc.convert.export import export_latents
-    from wdsproc.format.selectors import Selector
+    from wdsproc.format.samples.selectors import Selector
 
     show(export_latents(shards, output.resolve(), Selector(field), source))
 
@@ -36,7 +36,7 @@ def text_embeddings(
 ) -> None:
     """A pickled dict from each caption's SHA-256 to its embedding."""
     from wdsproc.convert.export import export_text_embeddings
-    from wdsproc.format.selectors import Selector
+    from wdsproc.format.samples.selectors import Selector
 
     show(export_text_embeddings(shards, _npy_file(output), Selector(field), captions))
 
@@ -45,7 +45,7 @@ def text_embeddings(
 def matrix(shards: Shards, output: File, field: From) -> None:
     """Any field as one array, with its keys in OUT.keys.txt."""
     from wdsproc.convert.export import export_matrix
-    from wdsproc.format.selectors import Selector
+    from wdsproc.format.samples.selectors import Selector
 
     show(export_matrix(shards, _npy_file(output), Selector(field)))
 

@@ -31,8 +31,8 @@ def inspect(
     seed: Seed = 0,
 ) -> None:
     """Show a dataset's fields, counts and rejected samples."""
-    from wdsproc.format.dataset import find_dataset
-    from wdsproc.format.reading import find_sample, first_sample
+    from wdsproc.format.dataset.dataset import find_dataset
+    from wdsproc.format.dataset.reading import find_sample, first_sample
 
     for path, suffixes in ((gif, (".gif",)), (html, (".html", ".htm"))):
         if path and path.suffix.lower() not in suffixes:  # This also keeps a shard from being overwritten.
@@ -71,7 +71,7 @@ def search(
 ) -> None:
     """Find the samples nearest to a text or to a sample, by cosine."""
     from wdsproc.analysis.search import search
-    from wdsproc.format.selectors import Selector
+    from wdsproc.format.samples.selectors import Selector
 
     if (text is None) == (key is None):
         raise UsageError("give either --text or --key")

@@ -11,18 +11,18 @@ import numpy as np
 
 from wdsproc import terminal
 from wdsproc.errors import SampleError, UsageError, name_some
-from wdsproc.format.addresses import Addresses
-from wdsproc.format.arrays import decode_npy, encode_npy, npy_header
-from wdsproc.format.dataset import Dataset, open_dataset
-from wdsproc.format.files import PendingFile, new_folder, write_whole
-from wdsproc.format.info import declared, step_of_field
+from wdsproc.format.dataset.dataset import Dataset, open_dataset
+from wdsproc.format.dataset.info import declared, step_of_field
+from wdsproc.format.dataset.output_folder import Store
+from wdsproc.format.dataset.reading import read_samples
+from wdsproc.format.dataset.shard import naming
 from wdsproc.format.portable_pickle import encode_object_npy
-from wdsproc.format.reading import read_samples
-from wdsproc.format.sample import Sample
-from wdsproc.format.selectors import Selector
-from wdsproc.format.shard import naming
-from wdsproc.format.sources import CHUNK
-from wdsproc.format.store import Store
+from wdsproc.format.samples.arrays import decode_npy, encode_npy, npy_header
+from wdsproc.format.samples.sample import Sample
+from wdsproc.format.samples.selectors import Selector
+from wdsproc.format.storage.addresses import Addresses
+from wdsproc.format.storage.atomic import PendingFile, new_folder, write_whole
+from wdsproc.format.storage.byte_sources import CHUNK
 from wdsproc.terminal import count
 
 _Value = TypeVar("_Value")

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from wdsproc.convert.writer import ShardLimits, describe_written, new_dataset
 from wdsproc.errors import UsageError, name_some
-from wdsproc.format.grouping import skip_reason, split_name
-from wdsproc.format.info import INFO_NAME, Info, read_info
-from wdsproc.format.sample import Sample, numeric_order, repeated_field
-from wdsproc.format.selectors import group_fields
-from wdsproc.format.sources import PathSource
+from wdsproc.format.dataset.info import INFO_NAME, Info, read_info
+from wdsproc.format.samples.sample import Sample, numeric_order, repeated_field
+from wdsproc.format.samples.selectors import group_fields
+from wdsproc.format.storage.byte_sources import PathSource
+from wdsproc.format.tar.grouping import skip_reason, split_name
 from wdsproc.terminal import Progress, warn
 
 

@@ -12,9 +12,9 @@ from pathlib import Path
 from wdsproc.convert.pack_folder import file_names, sample_of_files
 from wdsproc.convert.writer import PackReport, ShardLimits, new_dataset, require_writable
 from wdsproc.errors import UsageError, name_some
-from wdsproc.format import images, video
-from wdsproc.format.grouping import skip_reason
-from wdsproc.format.sample import Sample, numeric_order, repeated_field
+from wdsproc.format.samples import images, video
+from wdsproc.format.samples.sample import Sample, numeric_order, repeated_field
+from wdsproc.format.tar.grouping import skip_reason
 from wdsproc.terminal import Progress
 
 _SPLIT_NAMES = {"train", "valid", "val", "validation", "test", "eval", "dev"}

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from wdsproc.convert.shuffle import shuffled
 from wdsproc.convert.writer import DatasetWriter, ShardLimits, new_dataset
-from wdsproc.format.addresses import Addresses
-from wdsproc.format.dataset import open_dataset
-from wdsproc.format.info import Info, declared
-from wdsproc.format.reading import read_samples
-from wdsproc.format.sample import Sample
+from wdsproc.format.dataset.dataset import open_dataset
+from wdsproc.format.dataset.info import Info, declared
+from wdsproc.format.dataset.reading import read_samples
+from wdsproc.format.samples.sample import Sample
+from wdsproc.format.storage.addresses import Addresses
 
 _MOST_WAITING = 2000
 

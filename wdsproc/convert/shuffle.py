@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from wdsproc.format.sample import Sample
-from wdsproc.format.sources import CHUNK, FileSource, read_exactly
+from wdsproc.format.samples.sample import Sample
+from wdsproc.format.storage.byte_sources import CHUNK, FileSource, read_exactly
 
 _PILES = 128
 _LENGTH_BYTES = 8

@@ -9,11 +9,11 @@ from typing import Any
 
 from wdsproc import terminal
 from wdsproc.errors import name_some
-from wdsproc.format.files import PendingFile
-from wdsproc.format.info import Info, finished_info, is_unfinished, read_info, shard_entry, unfinished_info
-from wdsproc.format.sample import Sample
-from wdsproc.format.store import Store, shard_name
-from wdsproc.format.tar_write import END_MARKER, TarWriter, stored_size
+from wdsproc.format.dataset.info import Info, finished_info, is_unfinished, read_info, shard_entry, unfinished_info
+from wdsproc.format.dataset.output_folder import Store, shard_name
+from wdsproc.format.samples.sample import Sample
+from wdsproc.format.storage.atomic import PendingFile
+from wdsproc.format.tar.write import END_MARKER, TarWriter, stored_size
 
 
 @dataclass(frozen=True)

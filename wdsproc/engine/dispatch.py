@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from wdsproc.engine import folder
-from wdsproc.engine.launcher import Launcher
+from wdsproc.engine.launch.launcher import Launcher
 from wdsproc.engine.messages import Failed, Finished, Task
-from wdsproc.engine.plan import Plan
+from wdsproc.engine.planning import commit
+from wdsproc.engine.planning.plan import Plan
 from wdsproc.engine.summary import RunSummary
 from wdsproc.engine.tracker import Tracker
 from wdsproc.errors import redact
-from wdsproc.format.ledger import Journal
+from wdsproc.format.dataset.ledger import Journal
 from wdsproc.terminal import Progress
 
 _FAILURES_IN_A_ROW = 3
@@ -52,7 +52,7 @@ def dispatch(plans: Sequence[Plan], launcher: Launcher, summary: RunSummary, pin
             if n_finished[at] == len(plans[at].todo):
                 if plans[at].part:
                     journals[at].flush()
-                folder.finish_if_done(plans[at], pins)
+                commit.finish_if_done(plans[at], pins)
     for plan, journal in zip(plans, journals, strict=True):
         if not plan.is_done:
             journal.flush()

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from wdsproc.engine.keys import KeyedStep
-from wdsproc.engine.recipe import MaxRejects
+from wdsproc.engine.recipe.fingerprints import KeyedStep
+from wdsproc.engine.recipe.recipe import MaxRejects
 from wdsproc.errors import WdsprocError
-from wdsproc.format.files import Stamp
-from wdsproc.format.locations import ShardLocation
-from wdsproc.format.records import Record
-from wdsproc.format.selectors import FieldFilter
-from wdsproc.format.store import Store
+from wdsproc.format.dataset.discovery import ShardLocation
+from wdsproc.format.dataset.output_folder import Store
+from wdsproc.format.dataset.records import Record
+from wdsproc.format.samples.selectors import FieldFilter
+from wdsproc.format.storage.atomic import Stamp
 
 
 @dataclass(frozen=True, slots=True)

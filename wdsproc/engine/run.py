@@ -6,22 +6,22 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Literal, overload
 
-from wdsproc.engine import folder
-from wdsproc.engine.devices import Devices
 from wdsproc.engine.dispatch import dispatch
-from wdsproc.engine.keys import key_steps
-from wdsproc.engine.launcher import Launcher
-from wdsproc.engine.parts import Part
-from wdsproc.engine.plan import Plan, make_plan, open_input
-from wdsproc.engine.preflight import check_fields
-from wdsproc.engine.process import LocalPool
-from wdsproc.engine.ray_pool import RayCluster
-from wdsproc.engine.recipe import RecipeSource, load_recipe
+from wdsproc.engine.launch.devices import Devices
+from wdsproc.engine.launch.launcher import Launcher
+from wdsproc.engine.launch.local_pool import LocalPool
+from wdsproc.engine.launch.ray_pool import RayCluster
+from wdsproc.engine.planning import commit
+from wdsproc.engine.planning.parts import Part
+from wdsproc.engine.planning.plan import Plan, make_plan, open_input
+from wdsproc.engine.recipe.fingerprints import key_steps
+from wdsproc.engine.recipe.preflight import check_fields
+from wdsproc.engine.recipe.recipe import RecipeSource, load_recipe
 from wdsproc.engine.summary import DryRun, OutputSummary, RunFailed, RunSummary
 from wdsproc.engine.trial import Trial, try_recipe
 from wdsproc.errors import UsageError, WdsprocError
-from wdsproc.format.addresses import Address, Addresses, local_path
-from wdsproc.format.store import Store
+from wdsproc.format.dataset.output_folder import Store
+from wdsproc.format.storage.addresses import Address, Addresses, local_path
 from wdsproc.steps.base import Upstream
 from wdsproc.steps.pins import Pins
 
@@ -95,14 +95,14 @@ def run(  # type: ignore[misc]
                 raise WdsprocError(f"another run has just written to {store.path}. Run again")
         for plan in plans:
             held.callback(plan.store.remove_temporary_files)
-            folder.claim(plan, new_recipe)
+            commit.claim(plan, new_recipe)
         for plan in plans:
-            folder.begin(plan, pins.used)
+            commit.begin(plan, pins.used)
 
         summary, stopped_early = RunSummary(workers=pool.labels if pool else []), False
         for plan in plans:
             if not plan.todo:
-                folder.finish_if_done(plan, pins.used)
+                commit.finish_if_done(plan, pins.used)
         if pool:
             with Launcher(pool, shard_timeout) as launcher:
                 stopped_early = dispatch(plans, launcher, summary, pins.used)

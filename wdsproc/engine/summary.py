@@ -8,7 +8,7 @@ from typing import Any
 
 from wdsproc import terminal
 from wdsproc.engine.messages import Finished
-from wdsproc.engine.plan import Plan
+from wdsproc.engine.planning.plan import Plan
 from wdsproc.errors import WdsprocError, name_some
 from wdsproc.terminal import count
 

@@ -7,18 +7,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from wdsproc import terminal
-from wdsproc.engine.devices import Devices
-from wdsproc.engine.keys import KeyedStep
-from wdsproc.engine.launcher import Launcher
+from wdsproc.engine.launch.devices import Devices
+from wdsproc.engine.launch.launcher import Launcher
+from wdsproc.engine.launch.local_pool import LocalPool
 from wdsproc.engine.messages import Failed, Finished, Notice, Task
-from wdsproc.engine.process import LocalPool
-from wdsproc.engine.recipe import Recipe
+from wdsproc.engine.recipe.fingerprints import KeyedStep
+from wdsproc.engine.recipe.recipe import Recipe
 from wdsproc.errors import WdsprocError
-from wdsproc.format.dataset import Dataset
-from wdsproc.format.info import FieldSpec, add_specs
-from wdsproc.format.locations import ShardLocation
-from wdsproc.format.store import Store
-from wdsproc.format.tar_write import END_MARKER
+from wdsproc.format.dataset.dataset import Dataset
+from wdsproc.format.dataset.discovery import ShardLocation
+from wdsproc.format.dataset.info import FieldSpec, add_specs
+from wdsproc.format.dataset.output_folder import Store
+from wdsproc.format.tar.write import END_MARKER
 from wdsproc.terminal import count
 
 

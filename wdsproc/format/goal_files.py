@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from wdsproc.errors import SampleError, UsageError
-from wdsproc.format import codecs
-from wdsproc.format.files import write_whole
-from wdsproc.format.info import FORMAT_VERSION, check_format_version
+from wdsproc.format.dataset.info import FORMAT_VERSION, check_format_version
 from wdsproc.format.portable_pickle import encode_pickle
+from wdsproc.format.samples import codecs
+from wdsproc.format.storage.atomic import write_whole
 
 
 @dataclass(frozen=True)

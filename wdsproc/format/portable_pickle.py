@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from wdsproc.format.arrays import npy_header
+from wdsproc.format.samples.arrays import npy_header
 
 
 class _Pickler(pickle.Pickler):

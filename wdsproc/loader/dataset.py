@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from wdsproc.format.addresses import Addresses
-from wdsproc.format.dataset import open_dataset
-from wdsproc.format.info import Info, declared
-from wdsproc.format.remote_sources import fetch_together
-from wdsproc.loader.catalog import Catalog
-from wdsproc.loader.fields import FieldChoice, Fields, Stored, Values
-from wdsproc.loader.join import JoinedShard, join_shards
+from wdsproc.format.dataset.dataset import open_dataset
+from wdsproc.format.dataset.info import Info, declared
+from wdsproc.format.samples.fetching import fetch_together
+from wdsproc.format.storage.addresses import Addresses
+from wdsproc.loader.access.catalog import Catalog
+from wdsproc.loader.access.join import JoinedShard, join_shards
+from wdsproc.loader.batches.fields import FieldChoice, Fields, Stored, Values
+from wdsproc.loader.batches.seeding import Transform
 from wdsproc.loader.loadable import BatchRequest, Loadable
-from wdsproc.loader.seeding import Transform
 from wdsproc.terminal import warn
 
 if TYPE_CHECKING:

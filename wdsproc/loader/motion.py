@@ -10,12 +10,12 @@ import torch
 import xxhash
 
 from wdsproc.errors import SampleError, UsageError
-from wdsproc.format.addresses import Addresses
-from wdsproc.format.info import step_of_field
-from wdsproc.format.selectors import KEY
-from wdsproc.format.shard import naming
+from wdsproc.format.dataset.info import step_of_field
+from wdsproc.format.dataset.shard import naming
+from wdsproc.format.samples.selectors import KEY
+from wdsproc.format.storage.addresses import Addresses
+from wdsproc.loader.batches.fields import Values
 from wdsproc.loader.dataset import ShardDataset
-from wdsproc.loader.fields import Values
 from wdsproc.loader.loadable import BatchRequest, Loadable
 from wdsproc.models.motion import FRAMES_PER_LATENT, latent_rows
 from wdsproc.terminal import warn

@@ -8,11 +8,11 @@ from typing import Any
 from torch.utils.data import get_worker_info
 from webdataset import DataPipeline, FluidInterface
 
-from wdsproc.format.sample import Sample
-from wdsproc.format.shard import OpenShard, naming
-from wdsproc.loader.fields import Stored
-from wdsproc.loader.join import JoinedShard
-from wdsproc.loader.ranks import rank_and_world_size
+from wdsproc.format.dataset.shard import OpenShard, naming
+from wdsproc.format.samples.sample import Sample
+from wdsproc.loader.access.join import JoinedShard
+from wdsproc.loader.batches.fields import Stored
+from wdsproc.loader.epochs.ranks import rank_and_world_size
 from wdsproc.terminal import count, warn
 
 

@@ -1,12 +1,12 @@
 """Steps: fields in, fields out. They know nothing of tars, queues or ranks, and import a model only to load it."""
 
-from wdsproc.steps.actions import ActionsStep
 from wdsproc.steps.base import Step
-from wdsproc.steps.frames import FramesStep
-from wdsproc.steps.motion import MotionStep
-from wdsproc.steps.neighbors import NeighborsStep
-from wdsproc.steps.reward import RewardStep
-from wdsproc.steps.text import TextStep
+from wdsproc.steps.builtin.actions.step import ActionsStep
+from wdsproc.steps.builtin.frames.step import FramesStep
+from wdsproc.steps.builtin.motion import MotionStep
+from wdsproc.steps.builtin.neighbors import NeighborsStep
+from wdsproc.steps.builtin.reward import RewardStep
+from wdsproc.steps.builtin.text import TextStep
 
 BUILT_IN: dict[str, type[Step]] = {
     "text": TextStep,

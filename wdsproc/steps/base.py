@@ -9,8 +9,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
 
 from wdsproc.errors import SampleError
-from wdsproc.format.info import Info
-from wdsproc.format.selectors import Selector
+from wdsproc.format.dataset.info import Info
+from wdsproc.format.samples.selectors import Selector
 from wdsproc.steps.pins import Pins
 
 Precision = Literal["float32", "bfloat16", "float16"]

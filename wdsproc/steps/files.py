@@ -9,8 +9,8 @@ import numpy as np
 from pydantic import BeforeValidator, Field, ValidationInfo
 
 from wdsproc.errors import SampleError, UsageError
-from wdsproc.format import codecs
-from wdsproc.format.addresses import is_remote
+from wdsproc.format.samples import codecs
+from wdsproc.format.storage.addresses import is_remote
 from wdsproc.steps.base import recipe_folder
 from wdsproc.steps.pins import Pins, split_repository
 

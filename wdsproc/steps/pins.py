@@ -9,7 +9,7 @@ from typing import Any
 import xxhash
 
 from wdsproc.errors import UsageError
-from wdsproc.format.sources import digest_of_file
+from wdsproc.format.storage.byte_sources import digest_of_file
 
 _ALWAYS_HASHED_BELOW = 1 << 20  # Two quick edits can leave a small file's size and time the same.
 

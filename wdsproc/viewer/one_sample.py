@@ -8,10 +8,10 @@ import numpy as np
 
 from wdsproc import terminal
 from wdsproc.errors import SampleError
-from wdsproc.format.locations import ShardLocation
-from wdsproc.format.pixels import PendingPixels
-from wdsproc.format.sample import Sample
-from wdsproc.format.selectors import Selector, group_fields
+from wdsproc.format.dataset.discovery import ShardLocation
+from wdsproc.format.samples.pixels import PendingPixels
+from wdsproc.format.samples.sample import Sample
+from wdsproc.format.samples.selectors import Selector, group_fields
 from wdsproc.viewer.peek import spec_of
 
 _FIRST_VALUES, _WIDEST = 6, 400

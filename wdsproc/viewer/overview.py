@@ -5,10 +5,10 @@ from itertools import islice
 from typing import Any
 
 from wdsproc import terminal
-from wdsproc.format.addresses import Addresses
-from wdsproc.format.dataset import Dataset, find_dataset
-from wdsproc.format.info import declared, is_ours, is_unfinished
-from wdsproc.format.store import Store
+from wdsproc.format.dataset.dataset import Dataset, find_dataset
+from wdsproc.format.dataset.info import declared, is_ours, is_unfinished
+from wdsproc.format.dataset.output_folder import Store
+from wdsproc.format.storage.addresses import Addresses
 from wdsproc.terminal import count
 from wdsproc.viewer.peek import peek
 

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from wdsproc.errors import SampleError
-from wdsproc.format import codecs
-from wdsproc.format.info import FieldSpec, add_specs
-from wdsproc.format.locations import ShardLocation
-from wdsproc.format.pixels import PendingPixels
-from wdsproc.format.selectors import Selector, group_fields
-from wdsproc.format.shard import OpenShard, naming
+from wdsproc.format.dataset.discovery import ShardLocation
+from wdsproc.format.dataset.info import FieldSpec, add_specs
+from wdsproc.format.dataset.shard import OpenShard, naming
+from wdsproc.format.samples import codecs
+from wdsproc.format.samples.pixels import PendingPixels
+from wdsproc.format.samples.selectors import Selector, group_fields
 
 _MOST_BYTES, _FIRST_BYTES = 16 << 20, 4 << 20
 _MOST_SHARDS = 64

@@ -12,17 +12,17 @@ import numpy as np
 from PIL import Image
 
 from wdsproc.errors import SampleError, UsageError
-from wdsproc.format import codecs, images, video
-from wdsproc.format.arrays import NPY_HEADER_BYTES, describe_npy
-from wdsproc.format.info import Info, declared
-from wdsproc.format.sample import Sample
-from wdsproc.format.selectors import Selector, group_fields
+from wdsproc.format.dataset.info import Info, declared
+from wdsproc.format.samples import codecs, images, video
+from wdsproc.format.samples.arrays import NPY_HEADER_BYTES, describe_npy
+from wdsproc.format.samples.sample import Sample
+from wdsproc.format.samples.selectors import Selector, group_fields
 from wdsproc.models import motion
 from wdsproc.terminal import warn
 from wdsproc.viewer.skeleton import draw_motion
 
 if TYPE_CHECKING:
-    from wdsproc.loader.motion_codec import MotionCodec
+    from wdsproc.inference.motion_codec import MotionCodec
 
 _DEFAULT_FPS = 12
 _VIDEO_FRAMES = 300  # A video's length is unknown until its end, so its beginning is shown.
@@ -85,7 +85,7 @@ class Projectionist:
 
     @cached_property
     def _codec(self) -> "MotionCodec | None":
-        from wdsproc.loader.motion_codec import MotionCodec
+        from wdsproc.inference.motion_codec import MotionCodec
 
         assert self._latents is not None
         try:

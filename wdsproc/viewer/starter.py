@@ -9,12 +9,12 @@ import yaml
 
 from wdsproc import terminal
 from wdsproc.errors import UsageError
-from wdsproc.format import codecs, video
-from wdsproc.format.addresses import PIPE, is_remote, local_path
-from wdsproc.format.captions import caption_places
-from wdsproc.format.dataset import open_dataset
-from wdsproc.format.locations import shard_names, split_names
-from wdsproc.format.pixels import PendingPixels
+from wdsproc.format.dataset.dataset import open_dataset
+from wdsproc.format.dataset.discovery import shard_names, split_names
+from wdsproc.format.samples import codecs, video
+from wdsproc.format.samples.captions import caption_places
+from wdsproc.format.samples.pixels import PendingPixels
+from wdsproc.format.storage.addresses import PIPE, is_remote, local_path
 from wdsproc.viewer.peek import peek
 
 _MODELS = {"frames": "facebook/dinov2-small", "text": "sentence-transformers/sentence-t5-base"}

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from wdsproc.errors import SampleError, UsageError
-from wdsproc.format.info import Info, declared
-from wdsproc.format.remote_sources import fetch_together
-from wdsproc.format.sample import Sample
-from wdsproc.format.selectors import Selector
+from wdsproc.format.dataset.info import Info, declared
+from wdsproc.format.samples.fetching import fetch_together
+from wdsproc.format.samples.sample import Sample
+from wdsproc.format.samples.selectors import Selector
 from wdsproc.viewer.pictures import Projectionist
 from wdsproc.viewer.report.sampling import data_address
 
@@ -42,7 +42,7 @@ def cards(samples: Sequence[Sample], info: Info, projectionist: Projectionist) -
 
 class _Actions:
     def __init__(self, name: str, entry: dict[str, Any]) -> None:
-        from wdsproc.loader.action_codec import ActionCodec
+        from wdsproc.inference.action_codec import ActionCodec
 
         self._codec, self._options = ActionCodec(entry), entry["options"]
         self._stored = [Selector.of_field(name + suffix) for suffix in (".npy", "_mask.npy")]

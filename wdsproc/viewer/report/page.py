@@ -11,9 +11,9 @@ import jinja2
 from plotly.offline import get_plotlyjs
 
 from wdsproc import terminal
-from wdsproc.format.addresses import Addresses, public
-from wdsproc.format.dataset import find_dataset
-from wdsproc.format.files import write_whole
+from wdsproc.format.dataset.dataset import find_dataset
+from wdsproc.format.storage.addresses import Addresses, public
+from wdsproc.format.storage.atomic import write_whole
 from wdsproc.version import __version__
 from wdsproc.viewer.overview import maker_of, overview
 from wdsproc.viewer.pictures import Projectionist

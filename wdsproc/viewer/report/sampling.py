@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from wdsproc.errors import SampleError, UsageError
-from wdsproc.format import codecs
-from wdsproc.format.captions import captions_of
-from wdsproc.format.dataset import Dataset
-from wdsproc.format.info import Info, step_of_field
-from wdsproc.format.reading import open_indexed
-from wdsproc.format.remote_sources import fetch_together
-from wdsproc.format.sample import Sample
-from wdsproc.format.selectors import Selector, group_fields
+from wdsproc.format.dataset.dataset import Dataset
+from wdsproc.format.dataset.info import Info, step_of_field
+from wdsproc.format.dataset.reading import open_indexed
+from wdsproc.format.samples import codecs
+from wdsproc.format.samples.captions import captions_of
+from wdsproc.format.samples.fetching import fetch_together
+from wdsproc.format.samples.sample import Sample
+from wdsproc.format.samples.selectors import Selector, group_fields
 from wdsproc.viewer.pictures import Film, Projectionist, is_motion
 
 _INDEXED_SHARDS, _SCANNED_SHARDS = 64, 8  # A shard without an index must be read whole.

@@ -1,0 +1,1 @@
+"""`wdsproc pack lerobot`: robot episodes to shards."""

@@ -1,0 +1,1 @@
+"""`wdsproc pack motion`: motion clips and their captions to shards."""

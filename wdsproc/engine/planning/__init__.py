@@ -1,0 +1,1 @@
+"""Decide which shards need work, and commit the finished dataset."""

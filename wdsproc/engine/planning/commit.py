@@ -1,0 +1,117 @@
+"""The changes to an output folder that come before and after its shards are processed."""
+
+from typing import Any
+
+from wdsproc.engine.planning.plan import Plan, make_plan
+from wdsproc.engine.recipe.fingerprints import describe_change
+from wdsproc.errors import UsageError
+from wdsproc.format.dataset.info import (
+    FieldSpec,
+    Info,
+    add_specs,
+    declared,
+    finished_info,
+    shard_entry,
+    unfinished_info,
+)
+from wdsproc.format.dataset.records import Record
+from wdsproc.format.storage.remote import together
+from wdsproc.steps.pins import digest_of_json
+
+
+def claim(plan: Plan, new_recipe: bool) -> None:
+    """Parts with different recipes would undo each other's work, and never finish."""
+    if plan.part is None:
+        plan.store.forget_parts()
+        return
+    for shard in plan.input.shards:
+        shard.require_version("--part")
+    ours = {
+        "the input": digest_of_json([(shard.stem, shard.size) for shard in plan.input.shards]),
+        "keep": list(plan.recipe.keep.patterns),
+        "the list of steps": [step.name for step in plan.steps],
+        **{f"step {step.name}": step.key for step in plan.steps},
+    }
+    if new_recipe or not plan.is_done:
+        plan.store.claim_for_parts(ours, replace=new_recipe)
+    if change := describe_change(plan.store.recipe_of_parts() or ours, ours):
+        raise UsageError(
+            f"this part's recipe differs from that of the parts which began {plan.store.path}: {change}. "
+            "Once they have stopped, run without --part, or give every part --new-recipe"
+        )
+
+
+def begin(plan: Plan, pins: dict[str, Any]) -> None:
+    """Call the folder unfinished, before any shard changes. A part with nothing to do must not, for it may be late."""
+    state, store = plan.state, plan.store
+    state.pins |= pins
+    state.identities |= {step.key: step.public_identity for step in plan.steps}
+    store.remove_temporary_files()
+    of_others = {shard.stem for shard in plan.input.shards} - {shard.stem for shard in plan.share}
+    discarded = [stem for stem in plan.lost if stem not in of_others]
+    if plan.part and not plan.is_done:  # The part that finishes the dataset hashes nothing of ours.
+        together(store.ledger.write, plan.refreshed)
+    if not (plan.todo or discarded or plan.retired):
+        if store.read_state() is None:
+            store.write_state(state)
+        return
+    state.n_shards, state.started_at = len(plan.input.shards), plan.made_at
+    state.pending = [shard.stem for shard in plan.input.shards if shard.stem not in plan.current]
+    store.write_state(state)
+    store.write_info(unfinished_info())
+    if plan.part:  # Parts overwrite each other's state, so only the records can say what is forced.
+        together(store.ledger.forget, (todo.location.stem for todo in plan.todo if todo.reasons == ("forced",)))
+    together(store.ledger.forget, discarded)
+    together(store.remove_shard, discarded)
+
+
+def finish_if_done(plan: Plan, pins: dict[str, Any]) -> None:
+    """Once every record is current, whichever run made it. Files that would not change are not touched."""
+    latest = plan
+    if plan.part and (plan.todo or not plan.is_done):
+        latest = make_plan(plan.recipe, plan.input, plan.store, plan.steps, plan.part)
+        plan.current = latest.current
+    if not latest.is_done:
+        return
+    state, store = latest.state, plan.store
+    records = [latest.current[shard.stem] for shard in plan.input.shards]
+    together(store.remove_shard, latest.retired)
+    store.ledger.fold(records, latest.record_files if plan.part else None)
+    state.pins, state.pending, state.forced = pins, [], {}
+    state.identities = {step.key: step.public_identity for step in plan.steps}
+    store.write_state(state)
+    store.keep_constants_of(state.identities)
+    store.forget_failures()
+    store.write_info(_describe(latest, records))
+    store.forget_parts()
+
+
+def _describe(plan: Plan, records: list[Record]) -> Info:
+    inherited, keep = plan.input.info, plan.recipe.keep
+    fields = {name: spec for name, spec in declared(inherited, "fields").items() if name in keep}
+    steps = {
+        name: entry | {"fields": kept}
+        for name, entry in declared(inherited, "steps").items()
+        if (kept := [field for field in entry["fields"] if field in keep])
+    }
+    specs: dict[str, FieldSpec] = {}
+    for record in records:
+        add_specs(specs, record.fields)
+    n_samples = sum(record.n_samples for record in records)
+    fields |= {name: spec.declaration(n_samples) for name, spec in specs.items()}
+    for position, step in enumerate(plan.steps):
+        suffixes = dict.fromkeys(suffix for record in records for suffix in record.steps[position].suffixes)
+        steps[step.name] = {
+            "key": step.key,
+            **step.provenance,
+            "fields": [step.name + suffix for suffix in suffixes],
+            "counts": plan.step_counts(position),
+            "constants": plan.store.read_constants(step.key),
+        }
+    shards = (
+        shard_entry(record.stem, record.n_samples, record.output.size, record.output.digest, record.source.digest)
+        for record in records
+        if record.output
+    )
+    n_filtered, n_rejected = sum(record.n_filtered for record in records), sum(record.n_rejected for record in records)
+    return finished_info(inherited, shards, fields, steps, n_filtered, n_rejected)

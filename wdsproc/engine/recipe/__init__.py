@@ -1,0 +1,1 @@
+"""Read and check a recipe, and give each step its fingerprint."""

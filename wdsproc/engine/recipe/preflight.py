@@ -1,0 +1,69 @@
+"""Hold the recipe against the first shard, before anything is changed or any model is loaded."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from wdsproc.engine.recipe.fingerprints import KeyedStep
+from wdsproc.errors import ShardError, UsageError, is_disk_full
+from wdsproc.format.dataset.discovery import ShardLocation
+from wdsproc.format.dataset.shard import OpenShard
+from wdsproc.format.samples.selectors import FieldFilter, Selector
+from wdsproc.terminal import warn
+
+_FIRST_BYTES = 1 << 20
+_MOST_UNREADABLE = 3
+
+
+def check_fields(
+    shards: Sequence[ShardLocation], steps: Sequence[KeyedStep], keep: FieldFilter, scratch: Path | None
+) -> None:
+    unreadable = 0
+    for location in shards:
+        try:
+            with OpenShard(location, scratch) as shard:
+                index = shard.scan(stop_after=_FIRST_BYTES)
+                if not index.whole and any([*_unmet(steps, index.fields), *_unkept(keep, index.fields)]):
+                    index = shard.scan()
+        except (ShardError, OSError) as error:  # The run itself fails that shard, by name.
+            if is_disk_full(error):
+                raise
+            if (unreadable := unreadable + 1) == _MOST_UNREADABLE:
+                return
+            continue
+        if len(index):
+            _check(location, index.fields, steps, keep)
+            return
+
+
+def field_exists_error(step: str, field: str, location: ShardLocation) -> UsageError:
+    return UsageError(
+        f"step {step} would write {field}, which {location} already has. "
+        f'Rename the step, or leave the old field out with keep: ["*", "!{field}"]'
+    )
+
+
+def _check(location: ShardLocation, fields: tuple[str, ...], steps: Sequence[KeyedStep], keep: FieldFilter) -> None:
+    for step, selector in _unmet(steps, fields):
+        if later := next((other for other in steps if other is not step and other.may_write_for(selector)), None):
+            raise UsageError(f"step {step.name} reads {selector.text}, so it must come after step {later.name}")
+        raise UsageError(f"step {step.name}: in {location}, {selector.missing(fields)}")
+    names = {field.lower() for field in fields}
+    for step in steps:
+        for field in (step.name + suffix for suffix in step.step.suffixes or []):
+            if field.lower() in names and field in keep:
+                raise field_exists_error(step.name, field, location)
+    for selector in _unkept(keep, fields):
+        warn(f"warning: keep: in {location}, {selector.missing(fields)}")
+
+
+def _unmet(steps: Sequence[KeyedStep], fields: tuple[str, ...]) -> Iterator[tuple[KeyedStep, Selector]]:
+    for position, step in enumerate(steps):
+        for selector in step.step.selectors:
+            from_step = any(earlier.may_write_for(selector) for earlier in steps[:position])
+            if not (selector.is_key or from_step or selector.positions(fields)):
+                yield step, selector
+
+
+def _unkept(keep: FieldFilter, fields: tuple[str, ...]) -> Iterator[Selector]:
+    selectors = (Selector(pattern.removeprefix("!")) for pattern in keep.patterns)
+    return (selector for selector in selectors if not selector.positions(fields))

@@ -1,0 +1,1 @@
+"""The worker process, which turns input shards into output shards."""

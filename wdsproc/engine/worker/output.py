@@ -1,0 +1,134 @@
+"""Write one output shard under a temporary name, then publish it and record that it is done."""
+
+import time
+from collections import Counter, defaultdict
+from contextlib import ExitStack
+
+from wdsproc.engine.recipe.preflight import field_exists_error
+from wdsproc.engine.worker.shard_work import Item, Job
+from wdsproc.errors import UsageError
+from wdsproc.format.dataset.info import FieldSpec, add_specs
+from wdsproc.format.dataset.output_folder import shard_name
+from wdsproc.format.dataset.records import FileIdentity, Note, Record, StepRecord
+from wdsproc.format.samples.arrays import NPY_HEADER_BYTES, describe_npy
+from wdsproc.format.samples.sample import Sample
+from wdsproc.format.storage.atomic import PendingFile, Stamp
+from wdsproc.format.storage.limits import sample_limits
+from wdsproc.format.tar.write import TarWriter
+
+
+class ShardOutput:
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.n_done = 0
+        self._files = ExitStack()
+        self._tar: tuple[PendingFile, TarWriter] | None = None
+        self._rejects: tuple[PendingFile, TarWriter] | None = None
+        self._notes: list[Note] = []
+        self._step_of_field: dict[str, str] = {}
+        self._kinds = Counter[tuple[str, str, tuple[int, ...] | None]]()  # Field, dtype, shape.
+
+    def add(self, item: Item) -> None:
+        task, original = self.job.task, item.sample
+        self.n_done += 1
+        sample = original.pick(task.keep.positions(original.fields))
+        if not (item.verdict or sample.fields or item.results):
+            self.job.reject(item, None, "`keep` leaves it no field")
+        if item.verdict:
+            self._notes.append(item.verdict)
+            if item.verdict.outcome == "rejected":
+                self._rejects = self._rejects or self._new_tar()
+                self._rejects[1].add(original)
+            return
+        for step in task.steps:
+            result = item.results[step.name]
+            self._take_stock(step.name, result)
+            sample += result
+            if step.name in item.counts:
+                self._notes.append(Note(sample.key, "counted", step.name, step.key, counts=item.counts[step.name]))
+        self._tar = self._tar or self._new_tar()
+        self._tar[1].add(sample)
+
+    def publish(self) -> tuple[Record, Stamp]:
+        """Between forgetting the old record and writing the new one, a crash leaves the shard to be made again."""
+        job, store, stem = self.job, self.job.task.store, self.job.task.location.stem
+        if self._tar:
+            digest, index = self._tar[1].finish()
+            self._tar[0].sync()
+            store.write_index(stem, index, digest)
+        job.shard.check_unchanged()
+        for key, constants in job.constants.items():
+            store.write_constants(key, constants)
+
+        store.ledger.forget(stem)
+        output = None
+        if self._tar:
+            output = FileIdentity(*store.folder.publish(self._tar[0], shard_name(stem)), digest)
+        else:
+            store.remove_shard(stem)
+        if self._rejects:
+            self._rejects[1].finish()
+        store.write_rejects(stem, self._rejects[0] if self._rejects else None)
+        store.write_notes(stem, self._notes)
+        record = self._record(output)
+        return record, store.ledger.write(record)
+
+    def close(self) -> None:
+        """Remove whatever was not published."""
+        self._files.close()
+
+    def _new_tar(self) -> tuple[PendingFile, TarWriter]:
+        file = self._files.enter_context(self.job.task.store.folder.new_file())
+        return file, TarWriter(file.write)
+
+    def _take_stock(self, step: str, result: Sample) -> None:
+        for field, source, offset, size in zip(
+            result.fields, result.sources, result.offsets, result.sizes, strict=True
+        ):
+            if self._step_of_field.get(field) != step:
+                self._claim(field, step)
+            if field.endswith(".npy"):
+                dtype, shape, _ = describe_npy(source.read(offset, min(size, NPY_HEADER_BYTES)))
+                self._kinds[field, dtype, shape] += 1
+            else:
+                self._kinds[field, "str" if field.endswith(".txt") else "json", None] += 1
+
+    def _claim(self, field: str, step: str) -> None:
+        if field in self.job.task.keep and field.lower() in map(str.lower, self.job.index.fields):
+            raise field_exists_error(step, field, self.job.task.location)
+        for taken, other in self._step_of_field.items():
+            if taken.lower() == field.lower():
+                raise UsageError(f"the steps {other} and {step} both write {field}. Rename one of them")
+        self._step_of_field[field] = step
+
+    def _record(self, output: FileIdentity | None) -> Record:
+        job, task = self.job, self.job.task
+        fields: dict[str, FieldSpec] = {}
+        for (field, dtype, shape), count in self._kinds.items():
+            add_specs(fields, {field: FieldSpec(dtype, shape, count)})
+        counts: defaultdict[str | None, Counter[str]] = defaultdict(Counter)
+        for note in self._notes:
+            counts[note.step].update(note.counts)
+        dropped = Counter(note.step for note in self._notes if note.outcome != "counted")
+        outcomes = Counter(note.outcome for note in self._notes)
+        return Record(
+            stem=task.location.stem,
+            place=task.location.place,
+            source=FileIdentity(*job.shard.stamp, job.digest),
+            output=output,
+            steps=[
+                StepRecord(step.name, step.key, self._suffixes(step.name), dropped[step.name], dict(counts[step.name]))
+                for step in task.steps
+            ],
+            keep=list(task.keep.patterns),
+            limits=sample_limits(),
+            n_samples=len(self._tar[1]) if self._tar else 0,
+            n_filtered=outcomes["filtered"],
+            n_rejected=outcomes["rejected"],
+            skipped=job.index.skipped,
+            fields=fields,
+            finished_at=time.time(),
+        )
+
+    def _suffixes(self, step: str) -> list[str]:
+        return [field.removeprefix(step) for field, writer in self._step_of_field.items() if writer == step]

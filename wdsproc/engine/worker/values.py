@@ -1,0 +1,65 @@
+"""From what a step returned for one sample to the bytes of its members."""
+
+import json
+from typing import Any
+
+import numpy as np
+
+from wdsproc.errors import SampleError
+from wdsproc.format.samples.arrays import encode_npy
+
+
+def to_members(name: str, parts: dict[str, Any], dtype: str) -> dict[str, bytes]:
+    """By field: `<name>.npy` for the main part, `<name>_<part>.npy` for the others; `.txt` and `.json` likewise."""
+    members = {}
+    for part, value in parts.items():
+        extension, data = _encode(value, dtype)
+        members[f"{name}_{part}.{extension}" if part else f"{name}.{extension}"] = data
+    return members
+
+
+def to_json(value: Any) -> str:
+    return json.dumps(value, default=_plain, allow_nan=False, ensure_ascii=False)
+
+
+def _encode(value: Any, dtype: str) -> tuple[str, bytes]:
+    try:
+        if isinstance(value, str):
+            return "txt", value.encode()
+        if isinstance(value, list) and not value:
+            raise SampleError("an empty list could be .npy or .json. Return an empty array, or a dict around the list")
+        if isinstance(value, dict) or (isinstance(value, list) and not _holds_only_numbers(value)):
+            return "json", to_json(value).encode()
+        return "npy", encode_npy(_storable(value, dtype))
+    except (TypeError, ValueError) as error:
+        raise SampleError(f"the result cannot be stored: {error}") from None
+
+
+def _holds_only_numbers(value: Any) -> bool:
+    if isinstance(value, list):
+        return all(map(_holds_only_numbers, value))
+    return not (value is None or isinstance(value, str | dict))
+
+
+def _storable(value: Any, dtype: str) -> np.ndarray:
+    array = np.asarray(value)
+    if array.dtype.kind in "biu":
+        return array.astype(array.dtype.newbyteorder("="), copy=False)
+    # JAX's bfloat16 and float8 are not among NumPy's own kinds.
+    if array.dtype.kind not in "fc" and "float" not in array.dtype.name:
+        raise SampleError(f"the result is {value!r:.60}. Return an array, a number, a string or a dict")
+    stored = array
+    if array.dtype != dtype and array.dtype.kind != "c":
+        with np.errstate(over="ignore"):
+            stored = array.astype(dtype)
+    if not np.isfinite(stored).all():
+        if np.isfinite(array).all():
+            raise SampleError(f"the result reaches {np.abs(array).max():.3g}, which overflows dtype {dtype}")
+        raise SampleError("the result holds NaN or infinity")
+    return stored
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    raise TypeError(f"a {type(value).__name__} does not fit in JSON")

@@ -1,0 +1,157 @@
+"""Open any shard as a seekable, uncompressed tar."""
+
+import bz2
+import gzip
+import io
+import lzma
+import re
+import subprocess
+import zlib
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+import xxhash
+
+from wdsproc.errors import SampleError, ShardError
+from wdsproc.format.dataset.discovery import ShardLocation
+from wdsproc.format.samples.sample import Sample
+from wdsproc.format.storage import remote
+from wdsproc.format.storage.addresses import PIPE, is_remote
+from wdsproc.format.storage.atomic import Stamp
+from wdsproc.format.storage.byte_sources import (
+    CHUNK,
+    FileSource,
+    HashingSource,
+    Source,
+    SourceStream,
+    SpooledSource,
+    digest_of_file,
+)
+from wdsproc.format.storage.remote_sources import RemoteSource, cached_copy, download
+from wdsproc.format.tar.grouping import scan_index
+from wdsproc.format.tar.index import ShardIndex
+
+_DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
+    rb"\x1f\x8b\x08": gzip.open,
+    rb"BZh[1-9]1AY&SY": bz2.open,
+    rb"\xfd7zXZ\x00": lzma.open,
+}
+
+
+class OpenShard:
+    """`source` reads the tar. A compressed, piped or remote shard is copied to `scratch` as it is read."""
+
+    def __init__(self, location: ShardLocation, scratch: Path | None = None) -> None:
+        self.location = location
+        self._stored: FileSource | SpooledSource
+        self._is_download = location.is_read_remotely
+        if location.is_pipe or self._is_download:
+            chunks = download(location.address, location.size) if self._is_download else _command_output(location)
+            self._stored = SpooledSource(chunks, scratch)
+        else:
+            self._stored = FileSource(local_copy(location))
+        self.stamp = location.stamp if self._is_download else self._current_stamp()
+        self._hashing = HashingSource(self._stored)
+        self.source = self._stored
+        beginning = self._stored.read(0, 10)
+        for magic, decompressor in _DECOMPRESSORS.items():
+            if re.match(magic, beginning):
+                self.source = SpooledSource(_decompressed(self._hashing, decompressor), scratch)
+
+    @property
+    def is_compressed(self) -> bool:
+        return self.source is not self._stored
+
+    def scan(self, stop_after: int | None = None) -> ShardIndex:
+        return scan_index(self.source if self.is_compressed else self._hashing, stop_after)
+
+    def samples(self, index: ShardIndex) -> Iterator[Sample]:
+        return (index.sample(position, self.source) for position in range(len(index)))
+
+    def digest(self) -> str:
+        """The hash of the shard as it is stored, compressed or not."""
+        return self._hashing.digest()
+
+    def check_unchanged(self) -> None:
+        if self._current_stamp() != self.stamp:
+            raise ShardError("the file changed while it was being read")
+
+    def _current_stamp(self) -> Stamp:
+        if self._is_download:
+            return remote.stat(self.location.address) or Stamp(-1, 0)
+        if isinstance(self._stored, FileSource) and not is_remote(self.location.address):
+            return self._stored.stamp()
+        return self.location.stamp
+
+    def close(self) -> None:
+        self.source.close()
+        self._stored.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def source_of(location: ShardLocation) -> Source:
+    """The stored bytes, for reading at any offset."""
+    if location.is_read_remotely:
+        return RemoteSource(location.address, location.size)
+    return FileSource(local_copy(location))
+
+
+def local_copy(location: ShardLocation) -> str | Path:
+    """The path of a shard that is local, or whose address asks for a local copy."""
+    if not is_remote(location.address):
+        return location.address
+    location.require_version("a cache")
+    return cached_copy(location.address, location.stamp)
+
+
+def digest_of_shard(location: ShardLocation) -> str:
+    if not is_remote(location.address):
+        return digest_of_file(location.address)
+    digest = xxhash.xxh3_128()
+    for piece in download(location.address, location.size):
+        digest.update(piece)
+    return digest.hexdigest()
+
+
+@contextmanager
+def naming(place: object) -> Iterator[None]:
+    """Say where a shard's or a sample's error happened."""
+    try:
+        yield
+    except (ShardError, SampleError) as error:
+        raise type(error)(f"{place}: {error}") from None
+
+
+def _command_output(location: ShardLocation) -> Generator[bytes]:
+    command = location.address.removeprefix(PIPE)
+    process = subprocess.Popen(
+        command, shell=True, cwd=location.folder, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE
+    )
+    assert isinstance(process.stdout, io.BufferedReader)
+    try:
+        while chunk := process.stdout.read1(CHUNK):
+            yield chunk
+        if status := process.wait():
+            raise ShardError(f"its command exited with status {status}")
+    finally:
+        process.kill()
+        process.stdout.close()
+        process.wait()
+
+
+def _decompressed(stored: Source, decompressor: Callable[..., Any]) -> Generator[bytes]:
+    try:
+        with decompressor(io.BufferedReader(SourceStream(stored), CHUNK)) as stream:
+            while chunk := stream.read(CHUNK):
+                yield chunk
+    except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise
+        raise ShardError(f"the compressed file is cut or damaged ({error}). Copy or download it again") from None

@@ -1,0 +1,1 @@
+"""Bytes on local and remote storage."""

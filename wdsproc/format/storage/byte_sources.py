@@ -1,0 +1,151 @@
+"""Bytes that can be read at any offset: a file, a value in memory, or a stream copied to disk."""
+
+import io
+import os
+import sys
+import tempfile
+import weakref
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any, Protocol
+
+import xxhash
+
+from wdsproc.errors import ShardError
+from wdsproc.format.storage import limits
+from wdsproc.format.storage.atomic import Stamp
+
+CHUNK = 1 << 20
+
+
+class Source(Protocol):
+    def read(self, offset: int, size: int) -> bytes:
+        """The bytes in this range; fewer only where the source ends."""
+
+
+class MemorySource:
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+
+    def read(self, offset: int, size: int) -> bytes:
+        return self._data[offset : offset + size]
+
+
+class FileSource:
+    """An open file. Reads carry their own offset, so threads and forked processes can share it."""
+
+    def __init__(self, path: str | Path) -> None:
+        self._descriptor = os.open(path, os.O_RDONLY)
+        self.close = weakref.finalize(self, os.close, self._descriptor)
+
+    def read(self, offset: int, size: int) -> bytes:
+        return _read_range(self._descriptor, offset, size)
+
+    def stamp(self) -> Stamp:
+        """The size and modification time that the open file has now."""
+        return Stamp.of(os.fstat(self._descriptor))
+
+
+class PathSource:
+    """A file that is open only while it is read, for when there are too many to hold."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def read(self, offset: int, size: int) -> bytes:
+        with open(self._path, "rb", buffering=0) as file:
+            return _read_range(file.fileno(), offset, size)
+
+
+class SpooledSource:
+    """A stream, copied into a nameless temporary file as far as it has been read."""
+
+    def __init__(self, chunks: Generator[bytes], scratch: Path | None) -> None:
+        self._chunks = chunks
+        self._folder = str(scratch or tempfile.gettempdir())
+        self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+        self._size = 0
+        self.close = weakref.finalize(self, _close_spool, chunks, self._file)
+
+    def read(self, offset: int, size: int) -> bytes:
+        while self._size < offset + size and (chunk := next(self._chunks, b"")):
+            limits.SPOOLED_BYTES.check(self._size + len(chunk), "the unpacked shard", ShardError)
+            try:
+                self._file.write(chunk)
+                self._file.flush()
+            except OSError as error:
+                error.filename = f"scratch folder {self._folder}"
+                raise
+            self._size += len(chunk)
+        return _read_range(self._file.fileno(), offset, size)
+
+
+class HashingSource:
+    """Hashes a source as a scan moves through it, which saves reading it again."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._digest = xxhash.xxh3_128()
+        self._hashed = 0
+
+    def read(self, offset: int, size: int) -> bytes:
+        self._hash_up_to(offset)
+        data = self._source.read(offset, size)
+        if offset <= self._hashed < offset + len(data):
+            self._digest.update(memoryview(data)[self._hashed - offset :])
+            self._hashed = offset + len(data)
+        return data
+
+    def digest(self) -> str:
+        """The XXH3-128 of the whole source, as hex."""
+        self._hash_up_to(sys.maxsize)
+        return self._digest.hexdigest()
+
+    def _hash_up_to(self, end: int) -> None:
+        while self._hashed < end and (chunk := self._source.read(self._hashed, min(CHUNK, end - self._hashed))):
+            self._digest.update(chunk)
+            self._hashed += len(chunk)
+
+
+class SourceStream(io.RawIOBase):
+    """A source as a file object that is read from front to back."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._source.read(self._position, len(buffer))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+
+def read_exactly(source: Source, offset: int, size: int) -> bytes:
+    data = source.read(offset, size)
+    if len(data) < size:
+        raise ShardError(f"the file is cut: it ends before byte {offset + size:,}")
+    return data
+
+
+def digest_of(source: Source) -> str:
+    return HashingSource(source).digest()
+
+
+def digest_of_file(path: str | Path) -> str:
+    return digest_of(FileSource(path))
+
+
+def _read_range(descriptor: int, offset: int, size: int) -> bytes:
+    data = os.pread(descriptor, size, offset)
+    while len(data) < size and (more := os.pread(descriptor, size - len(data), offset + len(data))):
+        data += more
+    return data
+
+
+def _close_spool(chunks: Generator[bytes], file: Any) -> None:
+    chunks.close()
+    file.raw.close()  # Closing the buffer would try to flush it again, on a disk that may be full.

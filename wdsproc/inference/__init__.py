@@ -1,0 +1,1 @@
+"""Turn stored values back into things: rewards, actions and motion."""

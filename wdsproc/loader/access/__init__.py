@@ -1,0 +1,1 @@
+"""Find and open any sample of a dataset."""

@@ -1,0 +1,92 @@
+"""Pair a dataset's shards with add-on shards by stem, and their samples by key."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from wdsproc.errors import UsageError
+from wdsproc.format.dataset.dataset import Dataset
+from wdsproc.format.dataset.info import rival_field
+from wdsproc.format.samples.sample import Sample
+from wdsproc.format.storage.byte_sources import Source
+from wdsproc.format.tar.index import ShardIndex
+from wdsproc.loader.access.shards import Shard, shards_of
+
+
+@dataclass(slots=True)
+class JoinedShard:
+    base: Shard
+    add_ons: list[Shard]
+    lacks_add_on: bool = False  # Then none of its samples is whole.
+    may_lack_samples: bool = False
+
+    def check_origin(self, base_digest: str) -> None:
+        """An add-on is made from the shard itself, or from the same input as the shard."""
+        for add_on in self.add_ons:
+            if add_on.source_digest not in (base_digest, self.base.source_digest):
+                raise UsageError(
+                    f"the add-on {add_on.location} was made from other data than {self.base.location}. "
+                    "Run the add-on's recipe on this dataset"
+                )
+
+    def count(self) -> int:
+        """Indexes are read only where the counts leave it open."""
+        if self.lacks_add_on:
+            return 0
+        self.check_origin(self.base.digest)
+        if len(self.add_ons) == 1 and self.add_ons[0].source_digest == self.base.digest:
+            return self.add_ons[0].n_samples
+        return len(self.open()) if self.may_lack_samples else self.base.n_samples
+
+    def open(self, base: tuple[Source, ShardIndex] | None = None) -> "ShardReader":
+        return ShardReader(base or self.base.open(), [add_on.open() for add_on in self.add_ons])
+
+    def check_unchanged(self) -> None:
+        for shard in (self.base, *self.add_ons):
+            shard.check_unchanged()
+
+
+class ShardReader:
+    """The samples that the shard and all its add-ons have, in the shard's order."""
+
+    def __init__(self, base: tuple[Source, ShardIndex], add_ons: Sequence[tuple[Source, ShardIndex]]) -> None:
+        self._source, self._index = base
+        self._add_ons = add_ons
+        self._rows: Sequence[int] = range(len(self._index))
+        self.keys = self._index.keys
+        if add_ons:
+            self._rows = [row for row, key in enumerate(self.keys) if all(key in it.position_of for _, it in add_ons)]
+            self.keys = [self.keys[row] for row in self._rows]
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def sample(self, position: int) -> Sample:
+        sample = self._index.sample(self._rows[position], self._source)
+        for source, index in self._add_ons:
+            sample = sample.overlaid(index.sample(index.position_of[sample.key], source))
+        return sample
+
+
+def join_shards(base: Dataset, add_ons: Sequence[Dataset]) -> list[JoinedShard]:
+    joined = [JoinedShard(shard, []) for shard in shards_of(base)]
+    if field := rival_field([dataset.info for dataset in (base, *add_ons)]):
+        raise UsageError(f"two of the joined datasets have different fields called {field}. Rename a step")
+    for dataset in add_ons:
+        name = ", ".join(dataset.infos) or "from a pipe"
+        by_stem = {shard.location.stem: shard for shard in shards_of(dataset)}
+        if not all(shard.source_digest for shard in by_stem.values()):
+            raise UsageError(f"the add-on {name} was not written by `wdsproc run`, so nothing says what it belongs to")
+        for stems in (dataset.shards, base.shards):
+            if repeated := [stem for stem, times in Counter(shard.stem for shard in stems).items() if times > 1]:
+                raise UsageError(f"join pairs shards by stem, and more than one is called {repeated[0]}")
+        if not any(shard.base.location.stem in by_stem for shard in joined):
+            raise UsageError(f"the add-on {name} was made from other data: none of its shards' names is the dataset's")
+        dropped_some = any(info["n_filtered"] or info["n_rejected"] for info in dataset.infos.values())
+        for shard in joined:
+            if add_on := by_stem.get(shard.base.location.stem):
+                shard.add_ons.append(add_on)
+                shard.may_lack_samples |= dropped_some
+            else:
+                shard.lacks_add_on = True
+    return joined

@@ -1,0 +1,1 @@
+"""Step `actions`: a chunk of robot actions to FAST tokens."""

@@ -1,0 +1,1 @@
+"""Step `frames`: an image, a sequence of frames or a video to embeddings."""

@@ -1,0 +1,121 @@
+"""Step `frames`: an image, a sequence of frames or a video to embeddings."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, PrivateAttr, StrictBool, ValidationInfo
+
+from wdsproc.errors import UsageError
+from wdsproc.format.samples.sample import Sample
+from wdsproc.format.samples.selectors import Selector
+from wdsproc.models.xirl_config import XirlModelConfig, find_checkpoint, is_experiment, read_config
+from wdsproc.steps.base import Count, Encoder, recipe_folder
+from wdsproc.steps.pins import Pins
+from wdsproc.steps.pretrained import PretrainedStep
+
+
+def _name_or_absolute(value: Any, validation: ValidationInfo) -> Any:
+    if not isinstance(value, int | str | os.PathLike):
+        return value
+    return (
+        os.path.abspath(recipe_folder(validation) / Path(str(value)).expanduser()) if "/" in str(value) else str(value)
+    )
+
+
+class FramesStep(PretrainedStep):
+    not_identifying: ClassVar[set[str]] = PretrainedStep.not_identifying | {"checkpoint"}
+
+    size: Count | tuple[Count, Count] | None = None
+    stride: Count | None = None
+    features: Literal["global", "patches"] = "global"
+    pool: Literal["none", "mean"] = "none"
+    checkpoint: Annotated[str, BeforeValidator(_name_or_absolute)] | None = None
+    untrained: StrictBool = False
+    _xirl: XirlModelConfig | None = PrivateAttr(None)
+
+    @property
+    def selectors(self) -> list[Selector]:
+        return [_Strided(self.sources[0], self.stride or 1)]
+
+    def settled(self, pins: Pins) -> Self:
+        if self.is_folder and is_experiment(Path(self.model)):
+            return super().settled(pins)._with_experiment(Path(self.model))
+        if self.checkpoint or self.untrained:
+            raise UsageError(
+                f"`checkpoint` and `untrained` are for XIRL experiments, and {self.model} has no config.yaml"
+            )
+        return super().settled(pins).model_copy(update={"stride": self.stride or 1})
+
+    def identity(self, pins: Pins) -> dict[str, Any]:
+        return super().identity(pins) | ({"config.yaml": self._xirl.model_dump()} if self._xirl else {})
+
+    def provenance(self, pins: Pins) -> dict[str, Any]:
+        return super().provenance(pins) | ({"xirl": self._xirl.model_dump()} if self._xirl else {})
+
+    def default_batch_size(self, device: str) -> int:
+        return (32 if self._xirl else 8) if device == "cpu" else 256
+
+    def samples_per_call(self, batch_size: int) -> int:
+        return max(batch_size, 32)
+
+    def load(self, device: str) -> Encoder:
+        from wdsproc.steps.builtin.frames.encoder import FramesEncoder
+
+        settings = self.features == "patches", self.pool == "mean", self.stride or 1, device, self.compile
+        if self._xirl:
+            from wdsproc.models.xirl import Stretch, XirlModel
+
+            assert isinstance(self.size, tuple)
+            checkpoint = Path(self.checkpoint) if self.checkpoint else None
+            return FramesEncoder(
+                XirlModel(self._xirl, checkpoint, device, str(self.precision)), Stretch(self.size), *settings
+            )
+        from wdsproc.models.vision import VisionModel
+
+        model = VisionModel(self.model, self.revision, device, str(self.precision))
+        declared = model.preprocessing
+        return FramesEncoder(model, declared if self.size is None else declared.with_size(self.size), *settings)
+
+    def _with_experiment(self, folder: Path) -> Self:
+        config = read_config(folder)
+        if config.transforms != ["global_resize"]:
+            raise UsageError(
+                f"{folder} has the eval_transforms {config.transforms}, and wdsproc has only global_resize"
+            )
+        if self.features == "patches":
+            raise UsageError("an XIRL model has no patches")
+        if self.untrained and self.checkpoint:
+            raise UsageError("`untrained` does not go with `checkpoint`")
+        size = self.size or config.size
+        step = self.model_copy(
+            update={
+                "size": size if isinstance(size, tuple) else (size, size),
+                "stride": self.stride or config.stride,
+                "checkpoint": None if self.untrained else str(find_checkpoint(folder, self.checkpoint)),
+            }
+        )
+        step._xirl = config.model
+        return step
+
+    def _weights(self, pins: Pins) -> str | None:
+        if self._xirl is None:
+            return super()._weights(pins)
+        # Not the whole folder, which also gets logs, later checkpoints and the goal.
+        return pins.digest(Path(self.checkpoint)) if self.checkpoint else None
+
+
+class _Strided(Selector):
+    """Frames that the stride passes over are never read."""
+
+    def __init__(self, text: str, stride: int) -> None:
+        super().__init__(text)
+        self._stride = stride
+
+    def fetch(self, sample: Sample) -> Any:
+        if self._stride == 1:
+            return super().fetch(sample)
+        if len(positions := self.positions(sample.fields)) > 1:
+            return super().fetch(sample.pick(sorted(positions[:: self._stride])))
+        value = super().fetch(sample)
+        return value[:: self._stride] if getattr(value, "ndim", 0) == 4 else value

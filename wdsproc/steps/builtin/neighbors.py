@@ -1,0 +1,113 @@
+"""Step `neighbors`: for each frame, the mean of its nearest frame in each reference video."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
+
+import numpy as np
+
+from wdsproc.errors import SampleError, UsageError
+from wdsproc.format.dataset.dataset import open_dataset
+from wdsproc.format.dataset.embedded_videos import embedded_videos
+from wdsproc.format.dataset.info import steps_selected
+from wdsproc.format.samples.selectors import KEY, Selector
+from wdsproc.format.storage.addresses import is_remote, resolved
+from wdsproc.models.trajectories import as_trajectory
+from wdsproc.steps.base import Count, Encoder, Outcome, Result, Step, Texts, Upstream
+from wdsproc.steps.batching import batches_by_cost
+from wdsproc.steps.files import DatasetOption
+from wdsproc.steps.origins import require_same_model
+from wdsproc.steps.pins import Pins, digest_of_json
+
+_ROWS_PER_BLOCK = 8192
+
+
+class NeighborsStep(Step):
+    not_identifying: ClassVar[set[str]] = Step.not_identifying | {"reference"}
+
+    reference: DatasetOption
+    classes: Texts | None = None
+    max_per_class: Count | None = None
+    precision: Literal["float32"] | None = None
+
+    @property
+    def title(self) -> str:
+        return self.reference
+
+    @property
+    def selectors(self) -> list[Selector]:
+        return [*super().selectors, Selector(KEY)]
+
+    @property
+    def suffixes(self) -> list[str]:
+        return [".npy", "_index.npy"]
+
+    def bound(self, upstream: Upstream) -> Self:
+        dataset = None if resolved(self.reference) in upstream.outputs else open_dataset(self.reference)
+        if dataset is None or not dataset.infos.keys().isdisjoint(upstream.outputs):
+            raise UsageError(
+                "the reference is this run's output, which changes as it runs. "
+                "Use a second recipe, with that dataset as both its input and its reference"
+            )
+        for info in dataset.infos.values():
+            theirs = next(iter(steps_selected(info, self.selectors[0])), None)
+            require_same_model(theirs, upstream.made_by, f"{self.sources[0]} in the reference {self.reference}")
+        return self
+
+    def identity(self, pins: Pins) -> dict[str, Any]:
+        dataset = open_dataset(self.reference)
+        digests = [
+            (dataset.listing(shard) or {}).get("xxh3_128")
+            or (shard.stamp if is_remote(shard.address) else pins.digest(Path(shard.address)))
+            for shard in dataset.shards
+        ]
+        return super().identity(pins) | {"reference": digest_of_json(digests)}
+
+    def default_batch_size(self, device: str) -> int:
+        return 64
+
+    def load(self, device: str) -> Encoder:
+        return _NeighborsEncoder(self, device)
+
+
+class _NeighborsEncoder(Encoder):
+    def __init__(self, step: NeighborsStep, device: str) -> None:
+        from wdsproc.models.neighbors import NearestRows
+
+        self._videos: list[np.ndarray] = []
+        self._columns_of = defaultdict[str, list[int]](list)
+        self.constants = {"videos": []}
+        dataset = open_dataset(step.reference)
+        for where, key, _, value in embedded_videos(dataset, step.selectors[0], step.classes or [], step.max_per_class):
+            self._columns_of[key].append(len(self._videos))
+            self.constants["videos"].append(key)
+            try:
+                self._videos.append(as_trajectory(value, self._videos[0].shape[1] if self._videos else None))
+            except SampleError as error:
+                raise UsageError(f"{where}: {error}") from None
+        groups = batches_by_cost(list(map(len, self._videos)), _ROWS_PER_BLOCK, _ROWS_PER_BLOCK)
+        self._nearest = NearestRows(self._videos, groups, device)
+
+    def __call__(self, columns: Sequence[list[Any]], batch_size: int) -> list[Outcome]:
+        values, keys = columns
+        outcomes: list[Outcome] = [None] * len(values)
+        usable = {}
+        for place, value in enumerate(values):
+            try:
+                usable[place] = as_trajectory(value, self._videos[0].shape[1])
+            except SampleError as error:
+                outcomes[place] = error
+        if usable:
+            ends = np.cumsum([len(rows) for rows in usable.values()])[:-1]
+            found = (np.split(part, ends) for part in self._nearest(np.concatenate(list(usable.values()))))
+            for (place, rows), mean, index in zip(usable.items(), *found, strict=True):
+                for column in self._own_columns(keys[place], rows):  # Also where a frame repeats an earlier one.
+                    index[:, column] = np.arange(len(rows))
+                outcomes[place] = Result({"": mean, "index": index})
+        return outcomes
+
+    def _own_columns(self, key: str, rows: np.ndarray) -> list[int]:
+        """Keys repeat across splits, so the values must agree too."""
+        alike = (column for column in self._columns_of.get(key, ()) if self._videos[column].shape == rows.shape)
+        return [column for column in alike if np.abs(self._videos[column] - rows).max() <= 1e-5 * np.abs(rows).max()]

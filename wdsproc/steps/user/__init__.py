@@ -1,0 +1,1 @@
+"""A user's own function or class as a step."""

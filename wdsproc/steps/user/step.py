@@ -1,0 +1,176 @@
+"""A user's own step: a function or a class that turns a batch into a batch."""
+
+import inspect
+import json
+import math
+import os
+import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from pydantic import ConfigDict, Field, PrivateAttr, ValidationInfo, model_validator
+from pydantic_core import PydanticSerializationError
+
+from wdsproc.errors import UsageError, WdsprocError, suggestion
+from wdsproc.steps.base import Encoder, Outcome, Result, Step, Texts, recipe_folder
+from wdsproc.steps.pins import Pins, files_in
+from wdsproc.steps.user.code import code_files, import_object, running_user_code, source_file, under
+
+_PART_NAME = re.compile(r"[A-Za-z0-9_-]*")
+
+
+class UserStep(Step):
+    model_config = ConfigDict(extra="allow", frozen=True)
+    not_identifying: ClassVar[set[str]] = {
+        "batch_size",
+        "use",
+        "depends",
+    }  # Any other name may be the user's own option.
+    not_recorded: ClassVar[set[str]] = {"use", "batch_size", "precision"}
+
+    sources: Texts = Field(alias="from", min_length=1)
+    depends: Texts = Field(default_factory=list)
+    version: str | None = Field(None, coerce_numbers_to_str=True)
+    _folder: Path = PrivateAttr()
+    _root: Path | None = PrivateAttr(None)
+
+    @model_validator(mode="after")
+    def _check(self, validation: ValidationInfo) -> Self:
+        self._folder = recipe_folder(validation)
+        try:
+            self.model_dump(mode="json")
+        except PydanticSerializationError as error:
+            raise ValueError(f"options must be plain values, such as YAML can hold ({error})") from None
+        return self
+
+    @property
+    def suffixes(self) -> None:
+        return None
+
+    def identity(self, pins: Pins) -> dict[str, Any]:
+        module, name = self._target()
+        source = source_file(module, self._folder)
+        files = {path: pins.digest(self._folder / Path(path).expanduser()) for path in self.depends}
+        identity = super().identity(pins) | {"use": name, "depends": list(files.values())}
+        for option, value in (self.model_extra or {}).items():
+            if isinstance(value, str) and value in files:  # It names a file, which counts by its content.
+                identity[option] = files[value]
+            elif isinstance(value, dict | list):  # As text, because the step sees the order of a mapping's keys.
+                identity[option] = json.dumps(identity[option])
+        # With a version, only the file's name tells it from another file with a function of this name.
+        return identity | ({"step file": pins.digest(source)} if self.version is None else {"use": self.use})
+
+    def provenance(self, pins: Pins) -> dict[str, Any]:
+        identity = self.identity(pins)
+        hashes = {"source_xxh3_128": identity.get("step file"), "depends_xxh3_128": identity["depends"]}
+        return super().provenance(pins) | {name: value for name, value in hashes.items() if value}
+
+    def own_files(self) -> list[Path]:
+        named = (Path(os.path.abspath(self._folder / path)) for path in self.depends if path[0] not in "/~")
+        read = [file for path in named for file in (files_in(path) if path.is_dir() else [path])]
+        return [*code_files(self._target()[0], self._folder), *read]
+
+    def copied_to(self, root: Path) -> Self:
+        step = self.model_copy()
+        step._folder, step._root = under(root, self._folder), root
+        return step
+
+    def default_batch_size(self, device: str) -> int:
+        return 32 if device == "cpu" else 128
+
+    @property
+    def bytes_per_call(self) -> float:
+        return super().bytes_per_call if self.batch_size is None else math.inf
+
+    def load(self, device: str) -> Encoder:
+        module, name = self._target()
+        target = import_object(module, name, self._folder)
+        options = dict(self.model_extra or {})
+        call: Any
+        if inspect.isclass(target):
+            self._check_call(target, [], {"device": device} | options)
+            with running_user_code():
+                call = target(**{"device": device} | options)
+            self._check_call(call, self.sources, {})
+        else:
+            self._check_call(target, self.sources, options)
+            call = partial(target, **options)
+        return _UserEncoder(self, call, device)
+
+    def _target(self) -> tuple[str, str]:
+        module, _, name = self.use.rpartition(":")
+        return str(under(self._root, Path(module).expanduser())) if module.startswith(("/", "~")) else module, name
+
+    def _check_call(self, target: Any, arguments: Sequence[str], options: dict[str, Any]) -> None:
+        """A wrong option is the recipe's fault, and must not look like a fault of every sample."""
+        if not callable(target):
+            raise UsageError(f"{self.use} needs a method __call__(self, batch)")
+        try:
+            signature = inspect.signature(target)
+        except ValueError:  # Compiled functions may not tell.
+            return
+        try:
+            signature.bind(*arguments, **options)
+        except TypeError as error:
+            known = [*signature.parameters, *type(self).model_fields]
+            hints = (suggestion(name, known) for name in options if name not in known)
+            given = ", ".join(["batch"] * len(arguments) + [f"{name}=..." for name in options])
+            raise UsageError(f"{self.use} takes {signature} and is given ({given}): {error}.{''.join(hints)}") from None
+
+
+class _UserEncoder(Encoder):
+    def __init__(self, step: UserStep, call: Callable[..., Any], device: str) -> None:
+        super().__init__()
+        self._step, self._call, self._device = step, call, device
+        self.constants = {name: _from_tensor(value) for name, value in getattr(call, "constants", {}).items()}
+
+    def __call__(self, columns: Sequence[list[Any]], batch_size: int) -> list[Outcome]:
+        count = len(columns[0])
+        with self._precision(), running_user_code():
+            returned = self._call(*columns)
+        named = returned if isinstance(returned, Mapping) else {"": returned}
+        parts = {part: self._rows(part, results, count) for part, results in named.items()}
+        if not parts:
+            raise WdsprocError(f"{self._step.use} returned an empty dict, and so nothing to store")
+        return [
+            None if any(value is None for value in values) else Result(dict(zip(parts, values, strict=True)))
+            for values in zip(*parts.values(), strict=True)
+        ]
+
+    def _rows(self, part: Any, results: Any, count: int) -> list[Any]:
+        if not (isinstance(part, str) and _PART_NAME.fullmatch(part)):
+            raise WdsprocError(f"{self._step.use} returned the part {part!r}. Use letters, digits, _ and - in its name")
+        results = _from_tensor(results)
+        is_rows = isinstance(results, list | tuple) or np.ndim(results) > 0
+        if not is_rows or len(results) != count:
+            found = f"{len(results)} results" if is_rows else f"one {type(results).__name__}"
+            raise WdsprocError(
+                f"{self._step.use} returned {found}{part and f' in part {part!r}'} for a batch of {count}. "
+                "It must return one result for each sample, with None to filter a sample out"
+            )
+        return [_from_tensor(row) for row in results]
+
+    def _precision(self) -> AbstractContextManager[Any]:
+        if self._step.precision == "float32":
+            return nullcontext()
+        import torch
+
+        return torch.autocast(self._device.partition(":")[0], getattr(torch, str(self._step.precision)))
+
+
+def _from_tensor(value: Any) -> Any:
+    """Tensors become arrays, wherever in a result they are."""
+    if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):
+        from wdsproc.models.device import to_numpy
+
+        return to_numpy(value)
+    if isinstance(value, list | tuple):
+        return [_from_tensor(item) for item in value]
+    if isinstance(value, dict):
+        return {name: _from_tensor(item) for name, item in value.items()}
+    return np.asarray(value) if hasattr(value, "__array__") and not isinstance(value, np.generic) else value
