@@ -14,7 +14,7 @@ import typer
 import wdsproc
 from helpers import ROOT, Job, cli, read_tar
 from wdsproc.cli.main import app
-from wdsproc.engine.recipe.fingerprints import key_steps
+from wdsproc.engine.recipe.fingerprints import resolve_steps
 from wdsproc.engine.recipe.recipe import _Entries, load_recipe
 from wdsproc.steps import BUILT_IN
 from wdsproc.steps.base import Upstream
@@ -81,7 +81,7 @@ def test_step_keys_stay_the_same_so_that_nobody_encodes_again(tmp_path):
         "steps": {name: {"use": name, "from": "x"} | it for name, it in steps.items()},
     }
     pins = Pins({"revision of owner/text": "1", "revision of owner/vision": "2"})
-    keys = {step.name: step.key for step in key_steps(load_recipe(recipe).steps, pins, Upstream())}
+    keys = {step.name: step.fingerprint for step in resolve_steps(load_recipe(recipe).steps, pins, Upstream())}
     assert keys == json.loads((DATA / "format-1/step_keys.json").read_text())
 
 

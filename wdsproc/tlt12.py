@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from wdsproc.errors import SampleError, UsageError, suggestion
 from wdsproc.format.dataset.dataset import open_dataset
 from wdsproc.format.dataset.info import declared, read_info
-from wdsproc.format.dataset.shard import naming
+from wdsproc.format.dataset.shard import error_context
 from wdsproc.format.samples.selectors import KEY, Selector
 from wdsproc.format.storage.addresses import Address, Addresses, resolved, split
 from wdsproc.format.storage.atomic import parse_json_object
@@ -185,7 +185,7 @@ def _to_float(frames: torch.Tensor) -> torch.Tensor:
 
 def _meta(stored: Stored) -> Any:
     sample, location = stored
-    with naming(f"{location}: key {sample.key}"):
+    with error_context(f"{location}: key {sample.key}"):
         return _META.read(sample)
 
 

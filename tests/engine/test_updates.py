@@ -9,7 +9,7 @@ import pytest
 
 from helpers import Job, cli, counting, numbered, read_tar, snapshot, write_numbered, write_tar
 from wdsproc import RunFailed, UsageError
-from wdsproc.engine.recipe.fingerprints import key_steps
+from wdsproc.engine.recipe.fingerprints import resolve_steps
 from wdsproc.engine.recipe.recipe import load_recipe
 from wdsproc.steps.base import Upstream
 from wdsproc.steps.pins import Pins
@@ -277,12 +277,19 @@ def test_three_failures_in_a_row_stop_the_run_but_not_the_next(job):
 def test_the_first_runs_precision_and_revision_are_reused(job, monkeypatch):
     steps = load_recipe(job.write({"t": {"use": "text", "from": "txt", "model": "owner/model"}}).recipe).steps
     monkeypatch.setattr("wdsproc.steps.pins._resolve_revision", lambda *_: "monday")
-    (first,) = key_steps(steps, on_gpu := Pins({}, lambda: True), Upstream())
+    (first,) = resolve_steps(steps, on_gpu := Pins({}, lambda: True), Upstream())
     monkeypatch.setattr("wdsproc.steps.pins._resolve_revision", lambda *_: "tuesday")
-    (resumed,) = key_steps(steps, Pins(json.loads(json.dumps(on_gpu.used)), lambda: False), Upstream())
-    (unpinned,) = key_steps(steps, Pins({}, lambda: False), Upstream())
-    assert (resumed.key, resumed.step.precision, resumed.step.revision) == (first.key, "bfloat16", "monday")
-    assert (unpinned.step.precision, unpinned.step.revision) == ("float32", "tuesday") and unpinned.key != first.key
+    (resumed,) = resolve_steps(steps, Pins(json.loads(json.dumps(on_gpu.used)), lambda: False), Upstream())
+    (unpinned,) = resolve_steps(steps, Pins({}, lambda: False), Upstream())
+    assert (resumed.fingerprint, resumed.step.precision, resumed.step.revision) == (
+        first.fingerprint,
+        "bfloat16",
+        "monday",
+    )
+    assert (unpinned.step.precision, unpinned.step.revision) == (
+        "float32",
+        "tuesday",
+    ) and unpinned.fingerprint != first.fingerprint
 
 
 def test_a_forced_run_that_fails_is_finished_by_a_plain_one(job):

@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from wdsproc.loader.epochs.order import Deal, EpochOrder, share_size
+from wdsproc.loader.epochs.order import EpochOrder, RankShares, share_size
 
 
 def share(order, rank, deal, earlier=()):
@@ -35,12 +35,12 @@ def test_each_sample_comes_once_and_any_point_resumes(remainder):
     rng = random.Random(remainder)
     for _ in range(120):
         (order, samples), world = random_order(rng), rng.randrange(1, 9)
-        shares = [share(order, rank, Deal(world, remainder, 0)) for rank in range(world)]
+        shares = [share(order, rank, RankShares(world, remainder, 0)) for rank in range(world)]
         check_deal(shares, samples, remainder)
         assert list(map(len, shares)) == [share_size(len(samples), rank, world, remainder) for rank in range(world)]
         rank = rng.randrange(world)
         for taken in range(len(shares[rank]) + 2):
-            assert share(order, rank, Deal(world, remainder, taken)) == shares[rank][taken:]
+            assert share(order, rank, RankShares(world, remainder, taken)) == shares[rank][taken:]
 
 
 def test_the_rest_of_an_epoch_can_be_dealt_again_and_again():
@@ -49,15 +49,15 @@ def test_the_rest_of_an_epoch_can_be_dealt_again_and_again():
         (order, left), earlier = random_order(rng), []
         for _ in range(4):
             world, remainder = rng.randrange(1, 7), rng.choice(["pad", "drop", "exact"])
-            shares = [share(order, rank, Deal(world, remainder, 0), earlier) for rank in range(world)]
+            shares = [share(order, rank, RankShares(world, remainder, 0), earlier) for rank in range(world)]
             check_deal(shares, left, remainder)
-            earlier.append(Deal(world, remainder, rng.randrange(len(shares[0]) // 2 + 2)))
+            earlier.append(RankShares(world, remainder, rng.randrange(len(shares[0]) // 2 + 2)))
             left = left - {address for one in shares for address in one[: earlier[-1].taken]}
 
 
 def test_the_order_mixes_and_stays_local():
     counts = np.full(64, 50)
-    orders = [share(EpochOrder(counts, *at, True, 8), 1, Deal(4, "pad", 0)) for at in ((0, 0), (0, 1), (1, 0))]
+    orders = [share(EpochOrder(counts, *at, True, 8), 1, RankShares(4, "pad", 0)) for at in ((0, 0), (0, 1), (1, 0))]
     assert len({tuple(order) for order in orders}) == 3 and {s for s, _ in orders[0]} != {s for s, _ in orders[1]}
     for order in orders:
         assert len({shard for shard, _ in order}) == 16
@@ -68,13 +68,13 @@ def test_the_order_mixes_and_stays_local():
 
 def test_without_shuffling_the_order_is_the_stored_one():
     order = EpochOrder(np.array([2, 0, 3]), 0, 5, False, 2)
-    assert share(order, 0, Deal(1, "pad", 0)) == [(0, 0), (0, 1), (2, 0), (2, 1), (2, 2)]
+    assert share(order, 0, RankShares(1, "pad", 0)) == [(0, 0), (0, 1), (2, 0), (2, 1), (2, 2)]
 
 
 def test_a_billion_samples_are_ordered_in_little_memory():
     tracemalloc.start()
     order = EpochOrder(np.full(100_000, 10_000), 0, 0, True, 16)
-    block = next(order.addresses(3, Deal(4, "pad", 50_000_000), [Deal(8, "pad", 60_000_001)]))
+    block = next(order.addresses(3, RankShares(4, "pad", 50_000_000), [RankShares(8, "pad", 60_000_001)]))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 50e6 and len(np.unique(block, axis=0)) == len(block) > 0

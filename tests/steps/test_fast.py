@@ -30,7 +30,7 @@ def check_cases(folder):
             elif not case["decodable"][number]:
                 assert "lacks a byte" in str(outcome)
             else:
-                ids = outcome.parts[""][outcome.parts["mask"]].tolist()
+                ids = outcome.outputs[""][outcome.outputs["mask"]].tolist()
                 assert ids == case["tokens"][number], case["name"]
                 assert outcome.counts.get("clamped_coefficients", 0) == case["clamped"][number]
                 decoded = step.tokenizer.restore(step.tokenizer.coefficients(ids, *chunks.shape[1:]))
@@ -59,7 +59,7 @@ def test_padding_and_masks(reference):
         step = encoder(
             folder / "tokenizer_published", vocabulary=vocabulary, max_tokens=int(length), overflow="truncate"
         )
-        found = np.stack([result.parts[part.replace("tokens", "")] for result in step([list(chunks)], 8)])
+        found = np.stack([result.outputs[part.replace("tokens", "")] for result in step([list(chunks)], 8)])
         assert found.dtype == expected[name].dtype and np.array_equal(found, expected[name]), name
     assert len(expected) >= 20
 
@@ -102,7 +102,7 @@ def test_only_json_files_are_read_wherever_they_lie(tmp_path):
     (tmp_path / "processor_config.json").write_text(json.dumps(config))
     (tmp_path / "code.py").write_text("raise SystemExit")
     chunk = np.linspace(-1, 1, 20).reshape(10, 2)
-    moved, original = (encoder(folder)([[chunk]], 1)[0].parts[""] for folder in (tmp_path, FITTED))
+    moved, original = (encoder(folder)([[chunk]], 1)[0].outputs[""] for folder in (tmp_path, FITTED))
     assert moved.any() and np.array_equal(moved, original)
 
     path = tmp_path / "bpe_tokenizer/tokenizer.json"

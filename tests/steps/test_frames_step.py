@@ -14,7 +14,7 @@ PICTURES = [np.array(picture(seed, *size)) for seed, size in enumerate([(40, 56)
 
 
 def values(encoder, column, batch_size=3):
-    return [outcome.parts[""] for outcome in encoder([column], batch_size)]
+    return [outcome.outputs[""] for outcome in encoder([column], batch_size)]
 
 
 def cosine(a, b):

@@ -45,14 +45,14 @@ def encode(step, clips, keys=None, batch_size=4):
 @pytest.mark.parametrize("batch_size", [1, 2, 64])
 def test_mu_logvar_and_the_end_latent_in_mixed_batches(step, batch_size):
     for length, result in zip(LENGTHS, encode(step | {"logvar": True}, CLIPS, batch_size=batch_size), strict=True):
-        close(result.parts[""], with_end("mu", length))
-        close(result.parts["logvar"], with_end("logvar", length))
+        close(result.outputs[""], with_end("mu", length))
+        close(result.outputs["logvar"], with_end("logvar", length))
 
 
 def test_logvar_is_clamped(step):
     (result,) = encode(step | {"logvar": True, "end_latent": False}, [VECTORS["loud_input"] * STD + MEAN])
-    close(result.parts[""], VECTORS["loud_mu"], 1e-3)
-    close(result.parts["logvar"], VECTORS["loud_logvar"], 1e-3)
+    close(result.outputs[""], VECTORS["loud_mu"], 1e-3)
+    close(result.outputs["logvar"], VECTORS["loud_logvar"], 1e-3)
 
 
 def test_the_real_statistics(step, reference):
@@ -63,14 +63,14 @@ def test_the_real_statistics(step, reference):
         "end_latent": folder / "reference_end_latent_t2m_272.npy",
     }
     for length, result in zip(LENGTHS, encode(step | real, [vectors[f"raw_{n}"] for n in LENGTHS]), strict=True):
-        close(result.parts[""], np.concatenate([vectors[f"mu_{length}"], np.load(real["end_latent"])]))
+        close(result.outputs[""], np.concatenate([vectors[f"mu_{length}"], np.load(real["end_latent"])]))
 
 
 def test_sampled_noise_follows_seed_and_key_alone(step):
     sampling = step | {"latent": "sample"}
-    a, _, b = (result.parts[""] for result in encode(sampling, [CLIPS[-1], CLIPS[2], CLIPS[-1]], ["a", "x", "b"]))
-    close(encode(sampling, [CLIPS[-1]], ["b"])[0].parts[""], b, 1e-5)
-    reseeded = encode(sampling | {"seed": 1}, [CLIPS[-1]], ["a"])[0].parts[""]
+    a, _, b = (result.outputs[""] for result in encode(sampling, [CLIPS[-1], CLIPS[2], CLIPS[-1]], ["a", "x", "b"]))
+    close(encode(sampling, [CLIPS[-1]], ["b"])[0].outputs[""], b, 1e-5)
+    reseeded = encode(sampling | {"seed": 1}, [CLIPS[-1]], ["a"])[0].outputs[""]
     noise = [(rows - with_end("mu", 196)) / np.exp(with_end("logvar", 196) / 2) for rows in (a, b, reseeded)]
     draws = np.array(noise)[:, with_end("logvar", 196) > -15]  # Elsewhere the noise is lost in rounding.
     assert (
@@ -85,7 +85,7 @@ def test_unusable_clips_are_rejected_alone(step):
     *bad, good = encode(step, [np.zeros((3, 272)), np.zeros((40, 263)), holed, "text", CLIPS[2]])
     for outcome, words in zip(bad, ["has 3 frames", "263 wide, not 272", "NaN", "not a clip"], strict=True):
         assert isinstance(outcome, SampleError) and words in str(outcome)
-    close(good.parts[""], with_end("mu", 40))
+    close(good.outputs[""], with_end("mu", 40))
 
 
 def test_wrong_files_are_named(step, tmp_path):

@@ -53,7 +53,7 @@ def test_token_outputs(mini):
     texts = CAPTIONS[:4]
     expected = [rows.numpy() for rows in mini.encode(texts, output_value="token_embeddings")]
     encoder = load_step({"use": "text", "model": "all-MiniLM-L6-v2", "output": "tokens"})
-    single, several = (result.parts for result in encoder([[texts[0], texts]], 2))
+    single, several = (result.outputs for result in encoder([[texts[0], texts]], 2))
     np.testing.assert_allclose(single[""], expected[0], atol=1e-5)
     assert single["ids"].tolist() == mini.tokenizer(texts[0])["input_ids"] and single["mask"].all()
     assert several[""].shape == (4, max(map(len, expected)), 384)
@@ -66,9 +66,9 @@ def test_token_outputs(mini):
 def test_max_tokens_cuts_counts_and_pads(mini):
     encoder = load_step({"use": "text", "model": MINI, "output": "tokens", "max_tokens": 5})
     short, exact, long = encoder([["jump", "a b c", "a b c d"]], 8)
-    assert short.parts["mask"].tolist() == [True] * 3 + [False] * 2
+    assert short.outputs["mask"].tolist() == [True] * 3 + [False] * 2
     assert (short.counts, exact.counts, long.counts) == ({}, {}, {"cut_captions": 1})
-    np.testing.assert_allclose(long.parts[""], mini.encode("a b c", output_value="token_embeddings"), atol=1e-5)
+    np.testing.assert_allclose(long.outputs[""], mini.encode("a b c", output_value="token_embeddings"), atol=1e-5)
     with pytest.raises(UsageError, match="between 3 and 512"):
         load_step({"use": "text", "model": MINI, "max_tokens": 9999})
 
@@ -91,15 +91,15 @@ def test_a_repeated_caption_is_encoded_once_in_a_bounded_cache(monkeypatch):
 def test_what_is_not_text_is_rejected_alone(mini):
     *bad, good = load_step({"use": "text", "model": MINI})([[7, {"a": 1}, ["ok", None], "half \ud83d", "fine"]], 8)
     assert all(isinstance(outcome, SampleError) for outcome in bad)
-    np.testing.assert_allclose(good.parts[""], mini.encode("fine"), atol=1e-5)
+    np.testing.assert_allclose(good.outputs[""], mini.encode("fine"), atol=1e-5)
 
 
 def test_a_model_folder_with_a_default_prompt_in_bfloat16(mini, tmp_path):
     prompted = SentenceTransformer(MINI, device="cpu", prompts={"query": "query: "}, default_prompt_name="query")
     prompted.save(str(tmp_path))
     (result,) = load_step({"use": "text", "model": tmp_path, "precision": "bfloat16"})([["jump"]], 8)
-    assert result.parts[""].dtype == np.float32
-    assert 1e-5 < np.abs(result.parts[""] - mini.encode("query: jump")).max() < 1e-2
+    assert result.outputs[""].dtype == np.float32
+    assert 1e-5 < np.abs(result.outputs[""] - mini.encode("query: jump")).max() < 1e-2
 
 
 def test_an_unknown_model_offline_is_a_short_message(job, monkeypatch):

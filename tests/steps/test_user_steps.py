@@ -216,7 +216,7 @@ def test_the_machines_errors_never_reject_a_sample(job, error):
     [
         ("def step(batch): return batch[1:]", {}, WdsprocError, "returned 2 results for a batch of 3"),
         ("def step(batch): pass", {}, WdsprocError, "returned one NoneType"),
-        ("def step(batch): return {'../a': batch}", {}, WdsprocError, "returned the part '../a'"),
+        ("def step(batch): return {'../a': batch}", {}, WdsprocError, "returned the output '../a'"),
         ("def step(batch, scale=1): return batch", {"scael": 2}, UsageError, "Did you mean 'scale'"),
         ("def steps(batch): return batch", {}, UsageError, "no function or class 'step'. Did you mean 'steps'"),
         ("class step:\n    def __init__(self): pass", {}, UsageError, "unexpected keyword argument 'device'"),

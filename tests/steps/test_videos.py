@@ -107,7 +107,7 @@ def test_video_members_give_what_their_frames_give(job):
     assert set(job.rejected()) == {"cut-mp4", "cut-webm", "cut-gif", "list"}
     encoder = load_step(step)
     for key, frames in (decoded | {"frames": FRAMES, "array": FRAMES}).items():
-        np.testing.assert_allclose(job.arrays()[key], encoder([[frames[::3]]], 64)[0].parts[""], atol=1e-5)
+        np.testing.assert_allclose(job.arrays()[key], encoder([[frames[::3]]], 64)[0].outputs[""], atol=1e-5)
     assert job.info()["steps"]["new"]["options"]["untrained"] is True
 
 
@@ -131,7 +131,7 @@ def test_a_long_video_is_never_whole_in_memory(tmp_path):
     (outcome,) = encoder([[data]], 8)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert outcome.parts[""].shape == (300, 4) and peak < 300 * 240 * 320 * 3 / 5
+    assert outcome.outputs[""].shape == (300, 4) and peak < 300 * 240 * 320 * 3 / 5
 
 
 def write_embeddings(folder, videos):
@@ -176,8 +176,8 @@ def test_neighbours_in_small_blocks_against_brute_force(job, monkeypatch):
     for number, (rows, outcome) in enumerate(zip(videos, outcomes, strict=True)):
         index = np.stack([cdist(rows, other, "sqeuclidean").argmin(axis=1) for other in videos], axis=1)
         index[:, number] = range(len(rows))
-        assert np.array_equal(outcome.parts["index"], index)
+        assert np.array_equal(outcome.outputs["index"], index)
         mean = np.mean([other[at] for other, at in zip(videos, index.T, strict=True)], axis=0, dtype=float)
-        np.testing.assert_allclose(outcome.parts[""], mean, atol=1e-9)
+        np.testing.assert_allclose(outcome.outputs[""], mean, atol=1e-9)
     with pytest.raises(UsageError, match="this run's output"):
         job.write({"new": step | {"reference": "out"}}).run()

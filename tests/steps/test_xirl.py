@@ -136,7 +136,7 @@ def test_other_model_types(tmp_path, variant, settings):
     write_experiment(tmp_path, **settings)
     outcomes = load_step(STEP | {"model": tmp_path})([list(CLIPS.values())], 16)
     for video, outcome in zip(CLIPS, outcomes, strict=True):
-        close(outcome.parts[""], (VARIANTS if variant else EXPECTED)[f"{variant}emb/{video}"])
+        close(outcome.outputs[""], (VARIANTS if variant else EXPECTED)[f"{variant}emb/{video}"])
 
 
 @pytest.mark.parametrize(
@@ -186,10 +186,10 @@ def test_missing_and_broken_checkpoints_are_errors(tmp_path):
     shutil.rmtree(tmp_path / "checkpoints")
     with pytest.raises(UsageError, match="untrained: true"):
         load_step(step)
-    first, second = (load_step(step | {"untrained": True})([[CLIPS["disc/0"]]], 8)[0].parts[""] for _ in range(2))
+    first, second = (load_step(step | {"untrained": True})([[CLIPS["disc/0"]]], 8)[0].outputs[""] for _ in range(2))
     assert np.array_equal(first, second) and first.std(axis=0).min() > 0
 
 
 def test_xirls_own_config(reference):
     (outcome,) = load_step(STEP | {"model": reference / "video", "untrained": True})([[CLIPS["disc/0"]]], 8)
-    assert outcome.parts[""].shape == (5, 32)
+    assert outcome.outputs[""].shape == (5, 32)

@@ -57,12 +57,12 @@ def peak_megabytes(shards: list[str], output: Path) -> float:
 def pretend_finished(folder: Path, shard: Path) -> None:
     """One real shard's files and record, under 100,000 names."""
     from wdsproc import run
-    from wdsproc.format.dataset.output_folder import Store
+    from wdsproc.format.dataset.output_folder import OutputFolder
 
     (folder / "raw").mkdir(parents=True)
     shutil.copy(shard, folder / "raw")
     run(steps.recipe("small_array", folder / "raw", folder / "out"), device="cpu")
-    ledger = Store(folder / "out").ledger
+    ledger = OutputFolder(folder / "out").ledger
     stems = [f"shard-{number:05d}" for number in range(100_000)]
     for stem in stems[1:]:
         for place in ("raw", "out"):
@@ -82,11 +82,11 @@ def plan_cost(folder: Path) -> tuple[float, float]:
 
 
 def order_a_billion() -> tuple[float, float]:
-    from wdsproc.loader.epochs.order import Deal, EpochOrder
+    from wdsproc.loader.epochs.order import EpochOrder, RankShares
 
     started = time.perf_counter()
     order = EpochOrder(np.full(100_000, 10_000), seed=0, epoch=0, shuffle=True, mix=16)
-    next(order.addresses(5, Deal(64, "pad", 1_000_000), earlier=[Deal(256, "pad", 2_000_000)]))
+    next(order.addresses(5, RankShares(64, "pad", 1_000_000), earlier=[RankShares(256, "pad", 2_000_000)]))
     return time.perf_counter() - started, steps.peak_megabytes()
 
 

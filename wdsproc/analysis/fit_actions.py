@@ -11,7 +11,7 @@ import numpy as np
 from wdsproc.analysis.reservoir import Reservoir
 from wdsproc.errors import SampleError, UsageError
 from wdsproc.format.dataset.dataset import Dataset, open_dataset
-from wdsproc.format.dataset.output_folder import Store
+from wdsproc.format.dataset.output_folder import OutputFolder
 from wdsproc.format.dataset.reading import read_samples
 from wdsproc.format.samples.selectors import Selector
 from wdsproc.format.storage.addresses import Addresses
@@ -39,7 +39,7 @@ class FitLimits:
 def fit_actions(
     shards: Addresses, output: Path, source: str, options: ActionOptions, limits: FitLimits, stats_only: bool = False
 ) -> str:
-    Store(output).require_empty()
+    OutputFolder(output).require_empty()
     chunks = _Chunks(open_dataset(shards), source, options)
     statistics, n_chunks, n_sampled = _statistics(chunks, limits)
     lines = [f"{output}: statistics of {count(n_chunks, 'chunk')}"]

@@ -17,7 +17,7 @@ from wdsproc.format.dataset.dataset import open_dataset
 from wdsproc.format.dataset.discovery import shard_names
 from wdsproc.format.dataset.embedded_videos import CLASS, embedded_videos
 from wdsproc.format.dataset.info import steps_selected
-from wdsproc.format.dataset.shard import naming
+from wdsproc.format.dataset.shard import error_context
 from wdsproc.format.goal_files import StoredGoal
 from wdsproc.format.samples.selectors import Selector
 from wdsproc.format.storage.addresses import Addresses
@@ -58,7 +58,7 @@ def make_goal(shards: Addresses, output: Path, selector: Selector, options: Goal
     with tempfile.TemporaryFile() as sums, tempfile.TemporaryFile() as first_rows:
         means = _Means(sums, first_rows)
         for where, _, name, value in embedded_videos(dataset, selector, classes, most, options.class_from):
-            with naming(where):
+            with error_context(where):
                 rows = as_trajectory(value, means.width)
             means.add(rows)
             tau.add(name, rows)

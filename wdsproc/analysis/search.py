@@ -10,7 +10,7 @@ from wdsproc.errors import SampleError, UsageError
 from wdsproc.format.dataset.dataset import open_dataset
 from wdsproc.format.dataset.info import steps_selected
 from wdsproc.format.dataset.reading import find_sample, read_shards
-from wdsproc.format.dataset.shard import naming
+from wdsproc.format.dataset.shard import error_context
 from wdsproc.format.samples.captions import captions_of
 from wdsproc.format.samples.sample import Sample
 from wdsproc.format.samples.selectors import Selector
@@ -39,7 +39,7 @@ def search(shards: Addresses, selector: Selector, text: str | None, key: str | N
     own = None
     if key is not None:
         sample, location = find_sample(dataset, key)
-        with naming(f"{location}: key {key}"):
+        with error_context(f"{location}: key {key}"):
             query, own = _rows(selector.read(sample), step), (location, key)
     elif step is None:
         raise UsageError(f"the dataset records no model for {selector.text}, so search it by --key")

@@ -14,7 +14,7 @@ from wdsproc.errors import SampleError, ShardError, UsageError, explain
 from wdsproc.format.dataset.dataset import Dataset, find_dataset
 from wdsproc.format.dataset.discovery import ShardLocation
 from wdsproc.format.dataset.info import declared, is_ours, require_finished, unfinished_info
-from wdsproc.format.dataset.output_folder import Store
+from wdsproc.format.dataset.output_folder import OutputFolder
 from wdsproc.format.dataset.shard import OpenShard
 from wdsproc.format.samples.sample import Sample, repeated_field
 from wdsproc.format.samples.selectors import Selector
@@ -78,7 +78,7 @@ def verify(addresses: Addresses) -> Verdict:
 def mark_for_repair(shards: list[tuple[str, str]]) -> None:
     """Forget these shards' records, so that the next run of the recipe makes them again."""
     for folder in dict.fromkeys(folder for folder, _ in shards):
-        store = Store(folder)
+        store = OutputFolder(folder)
         state = store.read_state()
         if state is None:
             raise UsageError(f"{folder} has no records of a run, so no run can repair it. Copy or pack it again")

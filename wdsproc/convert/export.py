@@ -13,9 +13,9 @@ from wdsproc import terminal
 from wdsproc.errors import SampleError, UsageError, name_some
 from wdsproc.format.dataset.dataset import Dataset, open_dataset
 from wdsproc.format.dataset.info import declared, step_of_field
-from wdsproc.format.dataset.output_folder import Store
+from wdsproc.format.dataset.output_folder import OutputFolder
 from wdsproc.format.dataset.reading import read_samples
-from wdsproc.format.dataset.shard import naming
+from wdsproc.format.dataset.shard import error_context
 from wdsproc.format.portable_pickle import encode_object_npy
 from wdsproc.format.samples.arrays import decode_npy, encode_npy, npy_header
 from wdsproc.format.samples.sample import Sample
@@ -32,7 +32,7 @@ _META = Selector("meta.json")
 def export_latents(shards: Addresses, output: Path, selector: Selector, source: str | None = None) -> str:
     """`<id>.npy` for each sample. The end latent goes beside the folder, since trainers read every file in it."""
     dataset = open_dataset(shards)
-    Store(output).require_empty()
+    OutputFolder(output).require_empty()
     end_latent = (step_of_field(dataset.info, selector.text) or {}).get("constants", {}).get("end_latent")
     end_path = output.with_name(f"reference_end_latent_{output.name}.npy")
     end_row = np.array([end_latent], np.float32)
@@ -116,7 +116,7 @@ def export_matrix(shards: Addresses, output: Path, selector: Selector) -> str:
 
 def _each(dataset: Dataset, read: Callable[[Sample], _Value]) -> Iterator[tuple[str, _Value]]:
     for sample, location in read_samples(dataset, "export"):
-        with naming(f"{location}: key {sample.key}"):
+        with error_context(f"{location}: key {sample.key}"):
             value = read(sample)
         yield sample.key, value
 

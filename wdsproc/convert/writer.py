@@ -10,7 +10,7 @@ from typing import Any
 from wdsproc import terminal
 from wdsproc.errors import name_some
 from wdsproc.format.dataset.info import Info, finished_info, is_unfinished, read_info, shard_entry, unfinished_info
-from wdsproc.format.dataset.output_folder import Store, shard_name
+from wdsproc.format.dataset.output_folder import OutputFolder, shard_name
 from wdsproc.format.samples.sample import Sample
 from wdsproc.format.storage.atomic import PendingFile
 from wdsproc.format.tar.write import END_MARKER, TarWriter, stored_size
@@ -25,7 +25,7 @@ class ShardLimits:
 
 
 class DatasetWriter:
-    def __init__(self, store: Store, limits: ShardLimits, files: ExitStack) -> None:
+    def __init__(self, store: OutputFolder, limits: ShardLimits, files: ExitStack) -> None:
         self._store, self._limits, self._files = store, limits, files
         self._shards: list[dict[str, Any]] = []
         self._open: tuple[PendingFile, TarWriter] | None = None
@@ -92,14 +92,14 @@ class PackReport:
 
 def require_writable(folder: Path) -> None:
     """The folder must be new, empty, or what an interrupted writer left."""
-    if not (folder.is_dir() and is_unfinished(read_info(folder)) and Store(folder).read_state() is None):
-        Store(folder).require_empty()
+    if not (folder.is_dir() and is_unfinished(read_info(folder)) and OutputFolder(folder).read_state() is None):
+        OutputFolder(folder).require_empty()
 
 
 @contextmanager
 def new_dataset(folder: Path, limits: ShardLimits) -> Iterator[DatasetWriter]:
     """The dataset is unfinished until the writer's `finish`."""
-    store = Store(folder)
+    store = OutputFolder(folder)
     require_writable(folder)
     with store.lock(), ExitStack() as files:
         require_writable(folder)  # Another writer may have finished meanwhile.

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from wdsproc.engine.recipe.fingerprints import KeyedStep
+from wdsproc.engine.recipe.fingerprints import ResolvedStep
 from wdsproc.engine.recipe.recipe import MaxRejects
 from wdsproc.errors import WdsprocError
 from wdsproc.format.dataset.discovery import ShardLocation
-from wdsproc.format.dataset.output_folder import Store
+from wdsproc.format.dataset.output_folder import OutputFolder
 from wdsproc.format.dataset.records import Record
 from wdsproc.format.samples.selectors import FieldFilter
 from wdsproc.format.storage.atomic import Stamp
@@ -19,8 +19,8 @@ class Task:
 
     number: int
     location: ShardLocation
-    store: Store
-    steps: list[KeyedStep]
+    store: OutputFolder
+    steps: list[ResolvedStep]
     keep: FieldFilter
     max_rejects: MaxRejects
     previous: Record | None = None  # An earlier output, in which to look for results that are still valid.

@@ -14,13 +14,13 @@ from wdsproc.engine.launch.ray_pool import RayCluster
 from wdsproc.engine.planning import commit
 from wdsproc.engine.planning.parts import Part
 from wdsproc.engine.planning.plan import Plan, make_plan, open_input
-from wdsproc.engine.recipe.fingerprints import key_steps
+from wdsproc.engine.recipe.fingerprints import resolve_steps
 from wdsproc.engine.recipe.preflight import check_fields
 from wdsproc.engine.recipe.recipe import RecipeSource, load_recipe
 from wdsproc.engine.summary import DryRun, OutputSummary, RunFailed, RunSummary
 from wdsproc.engine.trial import Trial, try_recipe
 from wdsproc.errors import UsageError, WdsprocError
-from wdsproc.format.dataset.output_folder import Store
+from wdsproc.format.dataset.output_folder import OutputFolder
 from wdsproc.format.storage.addresses import Address, Addresses, local_path
 from wdsproc.steps.base import Upstream
 from wdsproc.steps.pins import Pins
@@ -66,12 +66,12 @@ def run(  # type: ignore[misc]
     with ExitStack() as held:
         cluster = RayCluster(ray, device, workers, held) if ray else None
         inputs = [open_input(split, checked) for split in checked.splits]
-        stores = [Store(split.output, str(own) if own else None, scratch_folder) for split in checked.splits]
+        stores = [OutputFolder(split.output, str(own) if own else None, scratch_folder) for split in checked.splits]
         states = [store.read_state() for store in stores]
         recorded = {name: pin for state in states[::-1] if state and not force for name, pin in state.pins.items()}
         pins = Pins(recorded, (cluster or devices).has_bfloat16)
         infos = [info for dataset in inputs for info in dataset.infos.values()]
-        steps = key_steps(checked.steps, pins, Upstream(infos, [split.output for split in checked.splits]))
+        steps = resolve_steps(checked.steps, pins, Upstream(infos, [split.output for split in checked.splits]))
         if try_samples is not None:
             check_fields(inputs[0].shards, steps, checked.keep, scratch_folder)
             return try_recipe(checked, inputs, steps, try_samples, devices, scratch_folder)

@@ -11,13 +11,13 @@ from wdsproc.engine.launch.devices import Devices
 from wdsproc.engine.launch.launcher import Launcher
 from wdsproc.engine.launch.local_pool import LocalPool
 from wdsproc.engine.messages import Failed, Finished, Notice, Task
-from wdsproc.engine.recipe.fingerprints import KeyedStep
+from wdsproc.engine.recipe.fingerprints import ResolvedStep
 from wdsproc.engine.recipe.recipe import Recipe
 from wdsproc.errors import WdsprocError
 from wdsproc.format.dataset.dataset import Dataset
 from wdsproc.format.dataset.discovery import ShardLocation
 from wdsproc.format.dataset.info import FieldSpec, add_specs
-from wdsproc.format.dataset.output_folder import Store
+from wdsproc.format.dataset.output_folder import OutputFolder
 from wdsproc.format.tar.write import END_MARKER
 from wdsproc.terminal import count
 
@@ -51,7 +51,7 @@ class Trial:
 def try_recipe(
     recipe: Recipe,
     inputs: Sequence[Dataset],
-    steps: list[KeyedStep],
+    steps: list[ResolvedStep],
     n_samples: int,
     devices: Devices,
     scratch: Path | None,
@@ -63,7 +63,7 @@ def try_recipe(
         tempfile.TemporaryDirectory(dir=scratch) as folder,
         Launcher(LocalPool(slots[:1], len(steps), recipe.folder)) as launcher,
     ):
-        store = Store(folder, scratch=scratch)
+        store = OutputFolder(folder, scratch=scratch)
         for number, shard in enumerate(shards):
             wanted = n_samples - trial.n_in
             if not wanted:

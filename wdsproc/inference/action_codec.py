@@ -7,7 +7,7 @@ import numpy as np
 from wdsproc.errors import SampleError, UsageError
 from wdsproc.format.dataset.dataset import open_dataset
 from wdsproc.format.dataset.info import step_named
-from wdsproc.format.dataset.shard import naming
+from wdsproc.format.dataset.shard import error_context
 from wdsproc.format.storage.addresses import Addresses
 from wdsproc.models.actions import unwrap
 from wdsproc.steps.base import Result
@@ -35,8 +35,8 @@ class ActionCodec:
         for number, outcome in enumerate(self._encoder(columns, len(batch))):
             if not isinstance(outcome, Result):
                 raise SampleError(f"chunk {number}: {outcome}")
-            results.append(outcome.parts)
-        tokens, mask = (np.stack([parts[name] for parts in results]) for name in ("", "mask"))
+            results.append(outcome.outputs)
+        tokens, mask = (np.stack([outputs[name] for outputs in results]) for name in ("", "mask"))
         return (tokens[0], mask[0]) if is_single else (tokens, mask)
 
     def decode(
@@ -62,7 +62,7 @@ class ActionCodec:
             raise UsageError("this dataset's chunks differ in length, and tokens that were cut hide it. Give `horizon`")
         states = self._states(state, len(rows)) if self._is_relative(state) else None
         for number, (row, is_real) in enumerate(zip(rows, masks.astype(bool), strict=True)):
-            with naming(f"chunk {number}"):
+            with error_context(f"chunk {number}"):
                 ids = unwrap(row[is_real].tolist(), encoder.vocabulary)
                 coefficients = encoder.tokenizer.coefficients(ids, horizon, self.action_dim, relaxed)
                 offset = encoder.selection.offset(states[number], self.action_dim) if states else 0

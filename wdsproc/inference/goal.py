@@ -40,7 +40,7 @@ class Goal:
             (outcome,) = self._encoder([[np.array(frames, order="C")]], _FRAMES_PER_BATCH)
         if not isinstance(outcome, Result):
             raise SampleError(f"the frame cannot be embedded: {outcome}")
-        return np.asarray(outcome.parts[""])
+        return np.asarray(outcome.outputs[""])
 
     def reward(self, frames: Any) -> Any:
         """A float for one frame, and an array for several. The demonstrations' first frames average -1."""

@@ -11,7 +11,7 @@ import xxhash
 
 from wdsproc.errors import SampleError, UsageError
 from wdsproc.format.dataset.info import step_of_field
-from wdsproc.format.dataset.shard import naming
+from wdsproc.format.dataset.shard import error_context
 from wdsproc.format.samples.selectors import KEY
 from wdsproc.format.storage.addresses import Addresses
 from wdsproc.loader.batches.fields import Values
@@ -115,7 +115,7 @@ class MotionDataset(Loadable):
             for first in range(0, count, _SAMPLES_PER_READ):
                 addresses = [(shard, position) for position in range(first, min(count, first + _SAMPLES_PER_READ))]
                 for (_, position), sample in zip(addresses, self.samples.read(addresses), strict=True):
-                    with naming(f"{self.samples.catalog.shards[shard].base.location}: key {sample[KEY]}"):
+                    with error_context(f"{self.samples.catalog.shards[shard].base.location}: key {sample[KEY]}"):
                         yield from self._entries_of(shard, position, sample)
 
     def _entries_of(self, shard: int, position: int, sample: Values) -> Iterator[Entry]:

@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import get_worker_info
 from webdataset import DataPipeline, FluidInterface
 
-from wdsproc.format.dataset.shard import OpenShard, naming
+from wdsproc.format.dataset.shard import OpenShard, error_context
 from wdsproc.format.samples.sample import Sample
 from wdsproc.loader.access.join import JoinedShard
 from wdsproc.loader.batches.fields import Stored
@@ -49,7 +49,7 @@ class StoredSamples:
         location = shard.base.location
         if not location.is_pipe:
             shard.check_unchanged()
-        with naming(location), OpenShard(location) as opened:
+        with error_context(location), OpenShard(location) as opened:
             index = opened.scan()
             opened.check_unchanged()  # A download must be of one version, also for a reader who stops early.
             if shard.add_ons:

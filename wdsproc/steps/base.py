@@ -26,9 +26,9 @@ def recipe_folder(validation: ValidationInfo) -> Path:
 
 @dataclass(slots=True)
 class Result:
-    """One sample's values by part, where "" is the main one, and anything worth counting about it."""
+    """One sample's values by output, where "" is the main one, and anything worth counting about it."""
 
-    parts: dict[str, Any]
+    outputs: dict[str, Any]
     counts: dict[str, float] = field(default_factory=dict)
 
 
@@ -100,12 +100,12 @@ class Step(BaseModel, ABC):
         return self
 
     def identity(self, pins: Pins) -> dict[str, Any]:
-        """All that decides a settled step's values. Defaults stay out, so a new option changes no old key."""
+        """All that decides a settled step's values. Defaults stay out, so a new option changes no old fingerprint."""
         options = self.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude=self.not_identifying)
         return options | {"values_version": self.values_version}
 
     def provenance(self, pins: Pins) -> dict[str, Any]:
-        """What `dataset_info.json` says about a settled step, beside its key and fields."""
+        """What `dataset_info.json` says about a settled step, beside its fingerprint and fields."""
         options = self.model_dump(mode="json", by_alias=True, exclude=self.not_recorded)
         if len(self.sources) == 1:
             options["from"] = self.sources[0]

@@ -22,7 +22,7 @@ def embed_text(entry: Entry, text: str) -> np.ndarray:
         (outcome,) = load_recorded(entry)([[text]], 1)
         if not isinstance(outcome, Result):
             raise UsageError(f"the text cannot be embedded: {outcome}")
-        return np.asarray(outcome.parts[""])
+        return np.asarray(outcome.outputs[""])
     if entry["use"] != "frames" or "xirl" in entry or entry["options"]["features"] != "global":
         raise UsageError("this field's model takes no text, so search it by --key")
     from wdsproc.models.vision import embed_with_text_tower

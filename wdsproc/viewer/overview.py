@@ -7,7 +7,7 @@ from typing import Any
 from wdsproc import terminal
 from wdsproc.format.dataset.dataset import Dataset, find_dataset
 from wdsproc.format.dataset.info import declared, is_ours, is_unfinished
-from wdsproc.format.dataset.output_folder import Store
+from wdsproc.format.dataset.output_folder import OutputFolder
 from wdsproc.format.storage.addresses import Addresses
 from wdsproc.terminal import count
 from wdsproc.viewer.peek import peek
@@ -25,7 +25,7 @@ def overview(addresses: Addresses, most_rejected: int | None = 20) -> Overview:
     fields |= declared(dataset.info, "fields")
     made_by = {field: {"step": name} for name, step in steps.items() for field in step["fields"]}
     unfinished = [folder for folder, info in ours.items() if is_unfinished(info)]
-    with_rejects = [Store(folder) for folder, info in ours.items() if info.get("n_rejected", 1)]
+    with_rejects = [OutputFolder(folder) for folder, info in ours.items() if info.get("n_rejected", 1)]
     result: Overview = {
         "complete": not (unfinished or dataset.missing) if ours else None,
         "n_shards": len(dataset.shards),
@@ -40,7 +40,7 @@ def overview(addresses: Addresses, most_rejected: int | None = 20) -> Overview:
         },
         "steps": {name: {key: step[key] for key in step if key != "constants"} for name, step in steps.items()},
         "rejected": list(islice((note for store in with_rejects for note in _rejected(store)), most_rejected)),
-        "progress": [progress for folder in unfinished if (progress := _progress(Store(folder)))],
+        "progress": [progress for folder in unfinished if (progress := _progress(OutputFolder(folder)))],
     }
     for progress in result["progress"]:
         for key in ("n_filtered", "n_rejected"):
@@ -95,7 +95,7 @@ def _n_samples(dataset: Dataset, counted: list[int]) -> int | None:
     return sum(listing["nsamples"] for listing in listings if listing) if all(listings) else None
 
 
-def _rejected(store: Store) -> Iterator[dict[str, Any]]:
+def _rejected(store: OutputFolder) -> Iterator[dict[str, Any]]:
     for stem, record in sorted(store.ledger.read().by_stem.items()):
         if record and record.n_rejected:
             for note in store.read_notes(stem):
@@ -104,7 +104,7 @@ def _rejected(store: Store) -> Iterator[dict[str, Any]]:
                     yield {"shard": stem, "key": note.key, "step": note.step, **details}
 
 
-def _progress(store: Store) -> dict[str, Any] | None:
+def _progress(store: OutputFolder) -> dict[str, Any] | None:
     state = store.read_state()
     if state is None:
         return None

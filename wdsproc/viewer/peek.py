@@ -11,7 +11,7 @@ import numpy as np
 from wdsproc.errors import SampleError
 from wdsproc.format.dataset.discovery import ShardLocation
 from wdsproc.format.dataset.info import FieldSpec, add_specs
-from wdsproc.format.dataset.shard import OpenShard, naming
+from wdsproc.format.dataset.shard import OpenShard, error_context
 from wdsproc.format.samples import codecs
 from wdsproc.format.samples.pixels import PendingPixels
 from wdsproc.format.samples.selectors import Selector, group_fields
@@ -36,7 +36,7 @@ def peek(shards: Sequence[ShardLocation], count: bool = False) -> Peek:
     """With `count`, a small dataset is read to its end."""
     found, budget = Peek(), _MOST_BYTES if count else _FIRST_BYTES
     for location in shards[:_MOST_SHARDS]:
-        with naming(location), OpenShard(location) as shard:
+        with error_context(location), OpenShard(location) as shard:
             index = shard.scan(stop_after=budget)
             selectors = {text: Selector.of_field(text) for text in group_fields(index.fields)}
             for sample in islice(shard.samples(index), _SAMPLES_DECODED - found.n_decoded):

@@ -42,7 +42,7 @@ class Film:
         first.save(target, format, save_all=True, append_images=others, duration=duration, loop=0, **options)
 
 
-class Projectionist:
+class PreviewRenderer:
     def __init__(self, info: Info) -> None:
         self._fps = info["fps"] if isinstance(info.get("fps"), int | float) and info["fps"] > 0 else _DEFAULT_FPS
         steps = declared(info, "steps").items()
@@ -107,7 +107,7 @@ def is_motion(sample: Sample, selector: Selector) -> bool:
 
 
 def write_gif(path: Path, sample: Sample, info: Info) -> str:
-    film = next(Projectionist(info).films(sample, most_frames=300, side=512), None)
+    film = next(PreviewRenderer(info).films(sample, most_frames=300, side=512), None)
     if film is None:
         raise UsageError(f"the sample {sample.key} has no frames, video or motion clip")
     path.parent.mkdir(parents=True, exist_ok=True)

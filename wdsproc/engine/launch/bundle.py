@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from wdsproc.engine.recipe.fingerprints import KeyedStep
+from wdsproc.engine.recipe.fingerprints import ResolvedStep
 from wdsproc.steps.user.code import under
 
 _MOST_BYTES = 256 << 20
@@ -16,7 +16,7 @@ class Bundle:
     files: dict[Path, bytes | None]  # None for one that is too large, and must be on shared storage.
 
     @classmethod
-    def of(cls, folder: Path, steps: Sequence[KeyedStep]) -> "Bundle":
+    def of(cls, folder: Path, steps: Sequence[ResolvedStep]) -> "Bundle":
         files: dict[Path, bytes | None] = {}
         room = _MOST_BYTES
         for path in sorted(

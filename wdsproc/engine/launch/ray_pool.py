@@ -18,7 +18,7 @@ from wdsproc.engine.launch.local_pool import WorkerProcess
 from wdsproc.engine.messages import Event, Fatal, Gone, Task
 from wdsproc.engine.planning.plan import Plan
 from wdsproc.errors import UsageError, WdsprocError, explain, require_extra
-from wdsproc.format.dataset.output_folder import Store
+from wdsproc.format.dataset.output_folder import OutputFolder
 from wdsproc.version import __version__
 
 _SECONDS_PER_POLL = 1.0
@@ -124,7 +124,7 @@ class _Actor:
     """When it dies, its worker process does too."""
 
     def begin(
-        self, version: str, slot: Slot, n_steps: int, bundle: Bundle, stores: list[Store], limits: dict[str, str]
+        self, version: str, slot: Slot, n_steps: int, bundle: Bundle, stores: list[OutputFolder], limits: dict[str, str]
     ) -> list[Event]:
         try:
             if version != __version__:

@@ -30,7 +30,7 @@ def claim(plan: Plan, new_recipe: bool) -> None:
         "the input": digest_of_json([(shard.stem, shard.size) for shard in plan.input.shards]),
         "keep": list(plan.recipe.keep.patterns),
         "the list of steps": [step.name for step in plan.steps],
-        **{f"step {step.name}": step.key for step in plan.steps},
+        **{f"step {step.name}": step.fingerprint for step in plan.steps},
     }
     if new_recipe or not plan.is_done:
         plan.store.claim_for_parts(ours, replace=new_recipe)
@@ -45,7 +45,7 @@ def begin(plan: Plan, pins: dict[str, Any]) -> None:
     """Call the folder unfinished, before any shard changes. A part with nothing to do must not, for it may be late."""
     state, store = plan.state, plan.store
     state.pins |= pins
-    state.identities |= {step.key: step.public_identity for step in plan.steps}
+    state.identities |= {step.fingerprint: step.public_identity for step in plan.steps}
     store.remove_temporary_files()
     of_others = {shard.stem for shard in plan.input.shards} - {shard.stem for shard in plan.share}
     discarded = [stem for stem in plan.lost if stem not in of_others]
@@ -78,7 +78,7 @@ def finish_if_done(plan: Plan, pins: dict[str, Any]) -> None:
     together(store.remove_shard, latest.retired)
     store.ledger.fold(records, latest.record_files if plan.part else None)
     state.pins, state.pending, state.forced = pins, [], {}
-    state.identities = {step.key: step.public_identity for step in plan.steps}
+    state.identities = {step.fingerprint: step.public_identity for step in plan.steps}
     store.write_state(state)
     store.keep_constants_of(state.identities)
     store.forget_failures()
@@ -102,11 +102,11 @@ def _describe(plan: Plan, records: list[Record]) -> Info:
     for position, step in enumerate(plan.steps):
         suffixes = dict.fromkeys(suffix for record in records for suffix in record.steps[position].suffixes)
         steps[step.name] = {
-            "key": step.key,
+            "key": step.fingerprint,
             **step.provenance,
             "fields": [step.name + suffix for suffix in suffixes],
             "counts": plan.step_counts(position),
-            "constants": plan.store.read_constants(step.key),
+            "constants": plan.store.read_constants(step.fingerprint),
         }
     shards = (
         shard_entry(record.stem, record.n_samples, record.output.size, record.output.digest, record.source.digest)

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from wdsproc.engine.planning.parts import Part
-from wdsproc.engine.recipe.fingerprints import KeyedStep, describe_change
+from wdsproc.engine.recipe.fingerprints import ResolvedStep, describe_change
 from wdsproc.engine.recipe.recipe import Recipe, Split
 from wdsproc.errors import UsageError, name_some
 from wdsproc.format.dataset.dataset import Dataset, open_dataset
-from wdsproc.format.dataset.discovery import ShardLocation, among_names
+from wdsproc.format.dataset.discovery import ShardLocation, shard_filenames
 from wdsproc.format.dataset.info import FORMAT_VERSION
-from wdsproc.format.dataset.output_folder import Store, shard_name
+from wdsproc.format.dataset.output_folder import OutputFolder, shard_name
 from wdsproc.format.dataset.records import FileIdentity, Record, RunState
 from wdsproc.format.dataset.shard import digest_of_shard
 from wdsproc.format.samples.sample import numeric_order
@@ -39,8 +39,8 @@ class Plan:
 
     recipe: Recipe
     input: Dataset
-    store: Store
-    steps: list[KeyedStep]
+    store: OutputFolder
+    steps: list[ResolvedStep]
     part: Part | None = None
     state: RunState = field(init=False)
     made_at: float = field(default_factory=time.time)
@@ -98,7 +98,12 @@ def open_input(split: Split, recipe: Recipe) -> Dataset:
 
 
 def make_plan(
-    recipe: Recipe, input: Dataset, store: Store, steps: list[KeyedStep], part: Part | None = None, force: bool = False
+    recipe: Recipe,
+    input: Dataset,
+    store: OutputFolder,
+    steps: list[ResolvedStep],
+    part: Part | None = None,
+    force: bool = False,
 ) -> Plan:
     """Other parts may be writing. They write the state, then a shard, then its record, so we read those backwards."""
     plan = Plan(recipe, input, store, steps, part)
@@ -108,7 +113,7 @@ def make_plan(
         store.require_empty(outputs)
     plan.state = state or RunState(FORMAT_VERSION)
     stems = {shard.stem for shard in input.shards}
-    if foreign := among_names(outputs.keys() - map(shard_name, stems | records.keys())):
+    if foreign := shard_filenames(outputs.keys() - map(shard_name, stems | records.keys())):
         raise UsageError(f"{store.path} holds shards that this recipe did not write: {name_some(foreign)}. Move them")
     orphans = {stem: record for stem, record in records.items() if stem not in stems}
     own = {shard.stem for shard in plan.share}
@@ -176,7 +181,7 @@ def _same_inputs(
 
 
 def _intact_outputs(
-    store: Store, records: list[Record], outputs: Mapping[str, Stamp | None], may_hash: Collection[str]
+    store: OutputFolder, records: list[Record], outputs: Mapping[str, Stamp | None], may_hash: Collection[str]
 ) -> dict[str, Record]:
     """By their own stem, the records whose output is as they say."""
     intact, suspects = {}, {}
@@ -203,7 +208,7 @@ def _digests(shards: Collection[ShardLocation]) -> Iterator[tuple[ShardLocation,
 
 
 def _recipe_changes(record: Record, plan: Plan) -> Iterator[str]:
-    if [(old.name, old.key) for old in record.steps] != [(step.name, step.key) for step in plan.steps]:
+    if [(old.name, old.key) for old in record.steps] != [(step.name, step.fingerprint) for step in plan.steps]:
         yield from list(_step_changes(record, plan)) or ["steps reordered"]
     if record.keep != list(plan.recipe.keep.patterns):
         yield "keep changed"
@@ -214,21 +219,21 @@ def _recipe_changes(record: Record, plan: Plan) -> Iterator[str]:
 
 
 def _step_changes(record: Record, plan: Plan) -> Iterator[str]:
-    old_keys = {old.name: old.key for old in record.steps}
-    new_keys = {step.name: step.key for step in plan.steps}
+    old_fingerprints = {old.name: old.key for old in record.steps}
+    new_fingerprints = {step.name: step.fingerprint for step in plan.steps}
     for step in plan.steps:
-        if old_keys.get(step.name) == step.key:
+        if old_fingerprints.get(step.name) == step.fingerprint:
             continue
-        if step.key in old_keys.values():
+        if step.fingerprint in old_fingerprints.values():
             yield f"{step.name}: stored results under a new name"
-        elif step.name in old_keys:
-            old_identity = plan.state.identities.get(old_keys[step.name], step.public_identity)
+        elif step.name in old_fingerprints:
+            old_identity = plan.state.identities.get(old_fingerprints[step.name], step.public_identity)
             yield f"{step.name}: {describe_change(old_identity, step.public_identity) or 'changed'}"
         else:
             yield f"{step.name}: new step"
     for old in record.steps:
-        if old.key not in new_keys.values():
-            if old.name not in new_keys:
+        if old.key not in new_fingerprints.values():
+            if old.name not in new_fingerprints:
                 yield f"{old.name}: removed"
             if old.n_dropped:
                 yield f"{old.name}: the samples that it dropped go through every step again"

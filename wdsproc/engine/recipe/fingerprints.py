@@ -1,4 +1,4 @@
-"""A step's key covers all that decides its values. Results with the same key are never computed again."""
+"""A step's fingerprint covers all that decides its values. While it stays the same, results are reused."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,7 +16,7 @@ _USER_EXTENSIONS = (".npy", ".txt", ".json")
 
 
 @dataclass(frozen=True)
-class KeyedStep:
+class ResolvedStep:
     name: str
     step: Step  # Settled.
     reads: tuple[str, ...]  # The earlier steps whose fields it may select.
@@ -25,7 +25,7 @@ class KeyedStep:
     pins: dict[str, Any]
 
     @cached_property
-    def key(self) -> str:
+    def fingerprint(self) -> str:
         return digest_of_json(self.identity)
 
     @cached_property
@@ -42,16 +42,16 @@ class KeyedStep:
         )
 
     def check_files_unchanged(self) -> None:
-        """A model may be loaded days into a run. New code or weights must not be stored under the old key."""
+        """A model may be loaded days into a run. New code or weights must not be stored under the old fingerprint."""
         if changes := describe_change(self.identity, self.identity | self.step.identity(Pins(self.pins))):
             raise UsageError(f"{changes} after the run began. Run again")
 
 
-def key_steps(steps: dict[str, Step], pins: Pins, upstream: Upstream) -> list[KeyedStep]:
-    keyed: list[KeyedStep] = []
+def resolve_steps(steps: dict[str, Step], pins: Pins, upstream: Upstream) -> list[ResolvedStep]:
+    resolved: list[ResolvedStep] = []
     for name, entry in steps.items():
-        reads = [earlier for earlier in keyed if any(map(earlier.may_write_for, entry.selectors))]
-        made_by = [{"key": earlier.key, **earlier.provenance} for earlier in reads]
+        reads = [earlier for earlier in resolved if any(map(earlier.may_write_for, entry.selectors))]
+        made_by = [{"key": earlier.fingerprint, **earlier.provenance} for earlier in reads]
         made_by = made_by or [step for info in upstream.infos for step in steps_selected(info, entry.selectors[0])]
         try:
             step = entry.settled(pins).bound(replace(upstream, made_by=made_by))
@@ -59,10 +59,10 @@ def key_steps(steps: dict[str, Step], pins: Pins, upstream: Upstream) -> list[Ke
         except UsageError as error:
             raise UsageError(f"step {name}: {error}") from None
         if reads:
-            identity[_READS] = {earlier.name: earlier.key for earlier in reads}
+            identity[_READS] = {earlier.name: earlier.fingerprint for earlier in reads}
         names = tuple(earlier.name for earlier in reads)
-        keyed.append(KeyedStep(name, step, names, identity, _redacted(step.provenance(pins)), pins.used))
-    return keyed
+        resolved.append(ResolvedStep(name, step, names, identity, _redacted(step.provenance(pins)), pins.used))
+    return resolved
 
 
 def _redacted(value: Any) -> Any:

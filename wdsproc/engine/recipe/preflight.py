@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from wdsproc.engine.recipe.fingerprints import KeyedStep
+from wdsproc.engine.recipe.fingerprints import ResolvedStep
 from wdsproc.errors import ShardError, UsageError, is_disk_full
 from wdsproc.format.dataset.discovery import ShardLocation
 from wdsproc.format.dataset.shard import OpenShard
@@ -15,7 +15,7 @@ _MOST_UNREADABLE = 3
 
 
 def check_fields(
-    shards: Sequence[ShardLocation], steps: Sequence[KeyedStep], keep: FieldFilter, scratch: Path | None
+    shards: Sequence[ShardLocation], steps: Sequence[ResolvedStep], keep: FieldFilter, scratch: Path | None
 ) -> None:
     unreadable = 0
     for location in shards:
@@ -42,7 +42,7 @@ def field_exists_error(step: str, field: str, location: ShardLocation) -> UsageE
     )
 
 
-def _check(location: ShardLocation, fields: tuple[str, ...], steps: Sequence[KeyedStep], keep: FieldFilter) -> None:
+def _check(location: ShardLocation, fields: tuple[str, ...], steps: Sequence[ResolvedStep], keep: FieldFilter) -> None:
     for step, selector in _unmet(steps, fields):
         if later := next((other for other in steps if other is not step and other.may_write_for(selector)), None):
             raise UsageError(f"step {step.name} reads {selector.text}, so it must come after step {later.name}")
@@ -56,7 +56,7 @@ def _check(location: ShardLocation, fields: tuple[str, ...], steps: Sequence[Key
         warn(f"warning: keep: in {location}, {selector.missing(fields)}")
 
 
-def _unmet(steps: Sequence[KeyedStep], fields: tuple[str, ...]) -> Iterator[tuple[KeyedStep, Selector]]:
+def _unmet(steps: Sequence[ResolvedStep], fields: tuple[str, ...]) -> Iterator[tuple[ResolvedStep, Selector]]:
     for position, step in enumerate(steps):
         for selector in step.step.selectors:
             from_step = any(earlier.may_write_for(selector) for earlier in steps[:position])

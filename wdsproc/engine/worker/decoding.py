@@ -5,8 +5,8 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from typing import Any
 
-from wdsproc.engine.recipe.fingerprints import KeyedStep
-from wdsproc.engine.worker.shard_work import Item, Job
+from wdsproc.engine.recipe.fingerprints import ResolvedStep
+from wdsproc.engine.worker.shard_work import Item, ShardWork
 from wdsproc.errors import SampleError
 from wdsproc.format.samples.pixels import PendingPixels, decode_together
 from wdsproc.format.samples.sample import Sample
@@ -22,12 +22,12 @@ class Batch:
 
 
 def decode_batch(
-    job: Job, step: KeyedStep, items: Sequence[Item], most_bytes: float, pool: Executor | None = None
+    work: ShardWork, step: ResolvedStep, items: Sequence[Item], most_bytes: float, pool: Executor | None = None
 ) -> Batch:
     """Take items from the front until they come to `most_bytes`. The pool shares out their pixels."""
     batch = Batch()
     selectors = step.step.selectors
-    with job.working("decode"):
+    with work.working("decode"):
         fetched: list[tuple[Item, list[Any]]] = []
         nbytes = 0
         for taken, item in enumerate(items, 1):

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from contextlib import ExitStack
 
 from wdsproc.engine.recipe.preflight import field_exists_error
-from wdsproc.engine.worker.shard_work import Item, Job
+from wdsproc.engine.worker.shard_work import Item, ShardWork
 from wdsproc.errors import UsageError
 from wdsproc.format.dataset.info import FieldSpec, add_specs
 from wdsproc.format.dataset.output_folder import shard_name
@@ -18,8 +18,8 @@ from wdsproc.format.tar.write import TarWriter
 
 
 class ShardOutput:
-    def __init__(self, job: Job) -> None:
-        self.job = job
+    def __init__(self, work: ShardWork) -> None:
+        self.work = work
         self.n_done = 0
         self._files = ExitStack()
         self._tar: tuple[PendingFile, TarWriter] | None = None
@@ -29,11 +29,11 @@ class ShardOutput:
         self._kinds = Counter[tuple[str, str, tuple[int, ...] | None]]()  # Field, dtype, shape.
 
     def add(self, item: Item) -> None:
-        task, original = self.job.task, item.sample
+        task, original = self.work.task, item.sample
         self.n_done += 1
         sample = original.pick(task.keep.positions(original.fields))
         if not (item.verdict or sample.fields or item.results):
-            self.job.reject(item, None, "`keep` leaves it no field")
+            self.work.reject(item, None, "`keep` leaves it no field")
         if item.verdict:
             self._notes.append(item.verdict)
             if item.verdict.outcome == "rejected":
@@ -45,19 +45,21 @@ class ShardOutput:
             self._take_stock(step.name, result)
             sample += result
             if step.name in item.counts:
-                self._notes.append(Note(sample.key, "counted", step.name, step.key, counts=item.counts[step.name]))
+                self._notes.append(
+                    Note(sample.key, "counted", step.name, step.fingerprint, counts=item.counts[step.name])
+                )
         self._tar = self._tar or self._new_tar()
         self._tar[1].add(sample)
 
     def publish(self) -> tuple[Record, Stamp]:
         """Between forgetting the old record and writing the new one, a crash leaves the shard to be made again."""
-        job, store, stem = self.job, self.job.task.store, self.job.task.location.stem
+        work, store, stem = self.work, self.work.task.store, self.work.task.location.stem
         if self._tar:
             digest, index = self._tar[1].finish()
             self._tar[0].sync()
             store.write_index(stem, index, digest)
-        job.shard.check_unchanged()
-        for key, constants in job.constants.items():
+        work.shard.check_unchanged()
+        for key, constants in work.constants.items():
             store.write_constants(key, constants)
 
         store.ledger.forget(stem)
@@ -78,7 +80,7 @@ class ShardOutput:
         self._files.close()
 
     def _new_tar(self) -> tuple[PendingFile, TarWriter]:
-        file = self._files.enter_context(self.job.task.store.folder.new_file())
+        file = self._files.enter_context(self.work.task.store.folder.new_file())
         return file, TarWriter(file.write)
 
     def _take_stock(self, step: str, result: Sample) -> None:
@@ -94,15 +96,15 @@ class ShardOutput:
                 self._kinds[field, "str" if field.endswith(".txt") else "json", None] += 1
 
     def _claim(self, field: str, step: str) -> None:
-        if field in self.job.task.keep and field.lower() in map(str.lower, self.job.index.fields):
-            raise field_exists_error(step, field, self.job.task.location)
+        if field in self.work.task.keep and field.lower() in map(str.lower, self.work.index.fields):
+            raise field_exists_error(step, field, self.work.task.location)
         for taken, other in self._step_of_field.items():
             if taken.lower() == field.lower():
                 raise UsageError(f"the steps {other} and {step} both write {field}. Rename one of them")
         self._step_of_field[field] = step
 
     def _record(self, output: FileIdentity | None) -> Record:
-        job, task = self.job, self.job.task
+        work, task = self.work, self.work.task
         fields: dict[str, FieldSpec] = {}
         for (field, dtype, shape), count in self._kinds.items():
             add_specs(fields, {field: FieldSpec(dtype, shape, count)})
@@ -114,10 +116,12 @@ class ShardOutput:
         return Record(
             stem=task.location.stem,
             place=task.location.place,
-            source=FileIdentity(*job.shard.stamp, job.digest),
+            source=FileIdentity(*work.shard.stamp, work.digest),
             output=output,
             steps=[
-                StepRecord(step.name, step.key, self._suffixes(step.name), dropped[step.name], dict(counts[step.name]))
+                StepRecord(
+                    step.name, step.fingerprint, self._suffixes(step.name), dropped[step.name], dict(counts[step.name])
+                )
                 for step in task.steps
             ],
             keep=list(task.keep.patterns),
@@ -125,7 +129,7 @@ class ShardOutput:
             n_samples=len(self._tar[1]) if self._tar else 0,
             n_filtered=outcomes["filtered"],
             n_rejected=outcomes["rejected"],
-            skipped=job.index.skipped,
+            skipped=work.index.skipped,
             fields=fields,
             finished_at=time.time(),
         )

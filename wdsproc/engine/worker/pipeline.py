@@ -17,13 +17,13 @@ from wdsproc.engine.messages import Advanced, Failed, Fatal, Finished, Report, T
 from wdsproc.engine.worker.encoding import Encoders
 from wdsproc.engine.worker.faults import describe_failure
 from wdsproc.engine.worker.output import ShardOutput
-from wdsproc.engine.worker.shard_work import Chunk, Job
+from wdsproc.engine.worker.shard_work import Chunk, ShardWork
 from wdsproc.engine.worker.stage import Chunks, Stage
 from wdsproc.errors import WdsprocError
 
 _CHUNK_SAMPLES = 32
 _GPU_SWITCH_SECONDS = 0.0005  # The thread that launches kernels must not wait 5 ms for its turn at each one.
-_ALLOCATIONS_BETWEEN_COLLECTIONS = 20_000  # At Python's default, a tenth of a light job goes on looking for cycles.
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 20_000  # At Python's default, a tenth of a light work goes on looking for cycles.
 _SECONDS_BETWEEN_REPORTS = 0.2
 
 
@@ -49,7 +49,7 @@ class _Pipeline:
 
     def __init__(self, report: Report) -> None:
         self._report = report
-        self._opened: Queue[Job | None] = Queue(1)
+        self._opened: Queue[ShardWork | None] = Queue(1)
         self._encoded: Queue[Chunk | None] = Queue(2)
         self._written: Queue[ShardOutput | None] = Queue(1)
 
@@ -61,9 +61,9 @@ class _Pipeline:
 
     def open(self, tasks: Iterable[Task]) -> None:
         for task in tasks:
-            job = Job(task)
-            job.open()
-            self._opened.put(job)
+            work = ShardWork(task)
+            work.open()
+            self._opened.put(work)
         self._opened.put(None)
 
     def encode(self, n_steps: int, device: str, n_decoders: int) -> None:
@@ -73,7 +73,7 @@ class _Pipeline:
             for position in range(n_steps):
                 chunks = Stage(position, encoders, reader, decoders if n_decoders > 1 else None).run(chunks)
             for chunk in filter(None, chunks):
-                with chunk.job.timed("wait for output"):
+                with chunk.work.timed("wait for output"):
                     self._encoded.put(chunk)
         self._encoded.put(None)
 
@@ -81,33 +81,33 @@ class _Pipeline:
         while True:
             waited = 0.0
             try:
-                job = self._opened.get_nowait()
+                work = self._opened.get_nowait()
             except Empty:
                 yield None
                 started = time.perf_counter()
-                job = self._opened.get()
+                work = self._opened.get()
                 waited = time.perf_counter() - started
-            if job is None:
+            if work is None:
                 return
-            job.seconds["wait for input"] += waited
+            work.seconds["wait for input"] += waited
             self._report(WantsTask())
             start = 0
-            while not job.error and start + _CHUNK_SAMPLES < job.n_samples:
-                yield Chunk(job, [job.item(position) for position in range(start, start + _CHUNK_SAMPLES)], False)
+            while not work.error and start + _CHUNK_SAMPLES < work.n_samples:
+                yield Chunk(work, [work.item(position) for position in range(start, start + _CHUNK_SAMPLES)], False)
                 start += _CHUNK_SAMPLES
-            yield Chunk(job, [] if job.error else [job.item(at) for at in range(start, job.n_samples)], True)
+            yield Chunk(work, [] if work.error else [work.item(at) for at in range(start, work.n_samples)], True)
 
     def write(self) -> None:
         output, reported = None, 0.0
         while chunk := self._encoded.get():
-            job = chunk.job
-            output = output or ShardOutput(job)
-            if not job.error:
-                with job.working("write"):
+            work = chunk.work
+            output = output or ShardOutput(work)
+            if not work.error:
+                with work.working("write"):
                     for item in chunk.items:
                         output.add(item)
                 if time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
-                    self._report(Advanced(job.task.number, output.n_done, job.n_samples))
+                    self._report(Advanced(work.task.number, output.n_done, work.n_samples))
                     reported = time.monotonic()
             if chunk.is_last:
                 self._written.put(output)
@@ -121,12 +121,14 @@ class _Pipeline:
 
 
 def _publish(output: ShardOutput) -> Finished | Failed:
-    job = output.job
-    if not job.error:
-        with job.working("publish"):
+    work = output.work
+    if not work.error:
+        with work.working("publish"):
             record, stamp = output.publish()
     output.close()
-    job.close()
-    if job.error:
-        return Failed(job.task.number, job.error)
-    return Finished(job.task.number, record, stamp, len(job.index), dict(job.encoded), dict(job.seconds), job.began_at)
+    work.close()
+    if work.error:
+        return Failed(work.task.number, work.error)
+    return Finished(
+        work.task.number, record, stamp, len(work.index), dict(work.encoded), dict(work.seconds), work.began_at
+    )

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from wdsproc.engine.recipe.fingerprints import KeyedStep
+from wdsproc.engine.recipe.fingerprints import ResolvedStep
 from wdsproc.format.dataset.discovery import ShardLocation
-from wdsproc.format.dataset.output_folder import Store, shard_name
+from wdsproc.format.dataset.output_folder import OutputFolder, shard_name
 from wdsproc.format.dataset.records import Note, Record
 from wdsproc.format.dataset.shard import OpenShard
 from wdsproc.format.samples.sample import Sample
@@ -15,13 +15,13 @@ from wdsproc.format.tar.index import ShardIndex
 
 
 class Previous:
-    def __init__(self, store: Store, record: Record, steps: Sequence[KeyedStep]) -> None:
+    def __init__(self, store: OutputFolder, record: Record, steps: Sequence[ResolvedStep]) -> None:
         old_steps = {step.key: step for step in record.steps}
         # For each step that is still valid, its fields' old names and their names now.
         self._fields = {
             step.name: {old.name + suffix: step.name + suffix for suffix in old.suffixes}
             for step in steps
-            if (old := old_steps.get(step.key))
+            if (old := old_steps.get(step.fingerprint))
         }
         self._steps, self._old_keys = steps, [step.key for step in record.steps]
         self._notes: defaultdict[str, dict[str | None, Note]] = defaultdict(dict)
@@ -36,15 +36,15 @@ class Previous:
             if shard.digest() == record.output.digest:
                 self._output = shard.source, store.read_index(record.stem, record.output.digest) or shard.scan()
 
-    def note(self, key: str, step: KeyedStep) -> Note | None:
-        return self._notes[key].get(step.key) if key in self._notes else None
+    def note(self, key: str, step: ResolvedStep) -> Note | None:
+        return self._notes[key].get(step.fingerprint) if key in self._notes else None
 
-    def untried_before(self, step: KeyedStep) -> set[str]:
+    def untried_before(self, step: ResolvedStep) -> set[str]:
         """The earlier steps that a sample which this step dropped has never met, and the steps that they read."""
-        passed = self._old_keys[: self._old_keys.index(step.key)]
+        passed = self._old_keys[: self._old_keys.index(step.fingerprint)]
         untried: set[str] = set()
         for earlier in reversed(self._steps[: self._steps.index(step)]):
-            if earlier.key not in passed or earlier.name in untried:
+            if earlier.fingerprint not in passed or earlier.name in untried:
                 untried |= {earlier.name, *earlier.reads}
         return untried
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from wdsproc.engine.messages import Task
-from wdsproc.engine.recipe.fingerprints import KeyedStep
+from wdsproc.engine.recipe.fingerprints import ResolvedStep
 from wdsproc.engine.worker.faults import describe_failure
 from wdsproc.engine.worker.reuse import Previous
 from wdsproc.errors import SampleError, ShardError, is_disk_full, redact
@@ -31,12 +31,12 @@ class Item:
     awaited: Note | None = None
     untried: Collection[str] = ()
 
-    def needs(self, step: KeyedStep) -> bool:
+    def needs(self, step: ResolvedStep) -> bool:
         return (
             self.verdict is None and step.name not in self.results and (not self.awaited or step.name in self.untried)
         )
 
-    def seen_by(self, step: KeyedStep) -> Sample:
+    def seen_by(self, step: ResolvedStep) -> Sample:
         """The input's fields and the earlier results. A result hides an input field of its name."""
         seen = self.sample
         for name in step.reads:
@@ -48,12 +48,12 @@ class Item:
 class Chunk:
     """Consecutive samples of one shard."""
 
-    job: "Job"
+    work: "ShardWork"
     items: list[Item]
     is_last: bool
 
 
-class Job:
+class ShardWork:
     """Once `error` is set, every stage passes the shard's chunks along without working on them."""
 
     shard: OpenShard
@@ -107,8 +107,8 @@ class Job:
                     item.counts[step.name] = note.counts
         return item
 
-    def reject(self, item: Item, step: KeyedStep | None, reason: object, traceback: str = "") -> None:
-        name, key = (step.name, step.key) if step else (None, None)
+    def reject(self, item: Item, step: ResolvedStep | None, reason: object, traceback: str = "") -> None:
+        name, key = (step.name, step.fingerprint) if step else (None, None)
         self.drop(item, Note(item.sample.key, "rejected", name, key, redact(str(reason)), redact(traceback)))
 
     def drop(self, item: Item, verdict: Note) -> None:

@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from wdsproc.engine.worker.decoding import Batch, decode_batch
 from wdsproc.engine.worker.encoding import Encoders
-from wdsproc.engine.worker.shard_work import Chunk, Item, Job
+from wdsproc.engine.worker.shard_work import Chunk, Item, ShardWork
 from wdsproc.format.samples import codecs, images
 from wdsproc.format.samples.selectors import Selector
 
@@ -39,7 +39,7 @@ class Stage:
         ahead: deque[_Window] = deque()
         for window in self._windows(chunks):
             if window:
-                window.batch = self._decode(window.chunk.job, window.todo)
+                window.batch = self._decode(window.chunk.work, window.todo)
                 ahead.append(window)
             # A later stage could look into the next shard only by making the earlier ones encode it first.
             drain = window is None or (window.chunk.is_last and self._position > 0)
@@ -59,18 +59,18 @@ class Stage:
             if chunk is None:
                 yield None
                 continue
-            job = chunk.job
-            step = job.task.steps[self._position]
+            work = chunk.work
+            step = work.task.steps[self._position]
             selectors, most_samples = step.step.selectors, self._encoders.samples_per_call(step)
             most_bytes = self._encoders.bytes_per_call(step)
-            window = window or _Window(Chunk(job, [], False))
-            for item in chunk.items if not job.error else ():
+            window = window or _Window(Chunk(work, [], False))
+            for item in chunk.items if not work.error else ():
                 if len(window.todo) >= most_samples or window.nbytes >= most_bytes:
                     yield window
-                    window = _Window(Chunk(job, [], False))
+                    window = _Window(Chunk(work, [], False))
                 window.chunk.items.append(item)
                 if item.awaited and item.awaited.step == step.name and not item.verdict:
-                    job.drop(item, item.awaited)
+                    work.drop(item, item.awaited)
                 if item.needs(step):
                     window.todo.append(item)
                     window.nbytes += _estimate_bytes(item, selectors)
@@ -80,20 +80,20 @@ class Stage:
                 yield window
                 window = None
 
-    def _decode(self, job: Job, items: Sequence[Item]) -> Future[Batch] | None:
-        if job.error or not items:
+    def _decode(self, work: ShardWork, items: Sequence[Item]) -> Future[Batch] | None:
+        if work.error or not items:
             return None
-        step = job.task.steps[self._position]
+        step = work.task.steps[self._position]
         most_bytes = _ESTIMATE_SLACK * self._encoders.bytes_per_call(step)
-        return self._reader.submit(decode_batch, job, step, items, most_bytes, self._decoders)
+        return self._reader.submit(decode_batch, work, step, items, most_bytes, self._decoders)
 
     def _encode(self, window: _Window) -> Chunk:
-        job = window.chunk.job
+        work = window.chunk.work
         while window.batch:
-            with job.timed("wait for input"):
+            with work.timed("wait for input"):
                 batch = window.batch.result()
-            window.batch = self._decode(job, batch.rest)
-            self._encoders.encode(job, job.task.steps[self._position], batch)
+            window.batch = self._decode(work, batch.rest)
+            self._encoders.encode(work, work.task.steps[self._position], batch)
         return window.chunk
 
 

@@ -9,12 +9,12 @@ from wdsproc.errors import SampleError
 from wdsproc.format.samples.arrays import encode_npy
 
 
-def to_members(name: str, parts: dict[str, Any], dtype: str) -> dict[str, bytes]:
-    """By field: `<name>.npy` for the main part, `<name>_<part>.npy` for the others; `.txt` and `.json` likewise."""
+def to_members(name: str, outputs: dict[str, Any], dtype: str) -> dict[str, bytes]:
+    """By field: `<name>.npy` for the main output, `<name>_<output>.npy` for the others; `.txt` and `.json` likewise."""
     members = {}
-    for part, value in parts.items():
+    for output, value in outputs.items():
         extension, data = _encode(value, dtype)
-        members[f"{name}_{part}.{extension}" if part else f"{name}.{extension}"] = data
+        members[f"{name}_{output}.{extension}" if output else f"{name}.{extension}"] = data
     return members
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from wdsproc.errors import UsageError, name_some
-from wdsproc.format.dataset.discovery import ShardLocation, among_names, expand_braces, find_shards
+from wdsproc.format.dataset.discovery import ShardLocation, expand_braces, find_shards, shard_filenames
 from wdsproc.format.dataset.info import Info, is_ours, read_info, require_finished, rival_field
 from wdsproc.format.storage.addresses import PIPE, Addresses, as_list, is_remote, join, public, resolved, split
 from wdsproc.terminal import warn
@@ -86,7 +86,7 @@ def _named_folders(address: str, base: Path) -> list[str]:
     """Those that are meant whole, so that a shard which they list and lack is missing."""
     if not is_remote(address) and os.path.isdir(whole := resolved(address, base)):
         return [whole]
-    candidates = (it for it in expand_braces(address) if not among_names([split(it)[1]]) and "*" not in public(it))
+    candidates = (it for it in expand_braces(address) if not shard_filenames([split(it)[1]]) and "*" not in public(it))
     return [it for it in (resolved(candidate, base) for candidate in candidates) if is_remote(it) or os.path.isdir(it)]
 
 

@@ -90,10 +90,10 @@ def find_shards(address: str, base: Path = Path(), may_be_empty: bool = False) -
 
 def shard_names(folder: Path) -> list[str]:
     """The visible files in a folder that are named like shards."""
-    return among_names(os.listdir(folder))
+    return shard_filenames(os.listdir(folder))
 
 
-def among_names(names: Iterable[str]) -> list[str]:
+def shard_filenames(names: Iterable[str]) -> list[str]:
     return sorted(
         (name for name in names if not name.startswith(".") and _SHARD_SUFFIX.search(name)), key=numeric_order
     )
@@ -182,7 +182,7 @@ def _remote_at(pattern: str) -> list[ShardLocation]:
 
 
 def _in_listing(folder: str, entries: Mapping[str, Stamp | None]) -> list[ShardLocation]:
-    return [ShardLocation.of(folder, name, stamp) for name in among_names(entries) if (stamp := entries[name])]
+    return [ShardLocation.of(folder, name, stamp) for name in shard_filenames(entries) if (stamp := entries[name])]
 
 
 def _pipe(address: str, base: Path) -> ShardLocation:

@@ -8,7 +8,7 @@ from typing import Any
 from wdsproc.errors import SampleError, UsageError, name_some
 from wdsproc.format.dataset.dataset import Dataset
 from wdsproc.format.dataset.reading import read_samples
-from wdsproc.format.dataset.shard import naming
+from wdsproc.format.dataset.shard import error_context
 from wdsproc.format.samples.selectors import Selector
 
 CLASS = "meta.json:class"
@@ -20,7 +20,7 @@ def embedded_videos(
     """Where each is, its key, its class and its value. The first of each class are taken; no classes means all."""
     label, seen = Selector(class_from), Counter[str]()
     for sample, location in read_samples(dataset, f"read {selector.text}"):
-        with naming(where := f"{location}: key {sample.key}"):
+        with error_context(where := f"{location}: key {sample.key}"):
             name = ""
             with suppress(*[SampleError] * (not classes and class_from == CLASS)):  # Most datasets have no classes.
                 name = str(label.read(sample))

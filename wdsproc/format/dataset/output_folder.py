@@ -23,7 +23,7 @@ _STATE, _PARTS, _TEMPORARY = (f"{HIDDEN}/{name}" for name in ("run.json", "parts
 _NO_LOCKS_HERE = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
-class Store:
+class OutputFolder:
     """`part` names a writer that shares the folder with others."""
 
     def __init__(self, address: addresses.Address, part: str | None = None, scratch: Path | None = None) -> None:
@@ -117,14 +117,14 @@ class Store:
         else:
             self.folder.remove([_notes_name(stem)])
 
-    def read_constants(self, step_key: str) -> dict[str, Any]:
-        return self._read_json(f"{HIDDEN}/constants/{step_key}.json") or {}
+    def read_constants(self, fingerprint: str) -> dict[str, Any]:
+        return self._read_json(f"{HIDDEN}/constants/{fingerprint}.json") or {}
 
-    def write_constants(self, step_key: str, constants: dict[str, Any]) -> None:
-        self.folder.update(f"{HIDDEN}/constants/{step_key}.json", json_line(constants))
+    def write_constants(self, fingerprint: str, constants: dict[str, Any]) -> None:
+        self.folder.update(f"{HIDDEN}/constants/{fingerprint}.json", json_line(constants))
 
-    def keep_constants_of(self, step_keys: Iterable[str]) -> None:
-        others = self.folder.entries(f"{HIDDEN}/constants").keys() - {f"{key}.json" for key in step_keys}
+    def keep_constants_of(self, fingerprints: Iterable[str]) -> None:
+        others = self.folder.entries(f"{HIDDEN}/constants").keys() - {f"{it}.json" for it in fingerprints}
         self.folder.remove(f"{HIDDEN}/constants/{name}" for name in others)
 
     def _read_json(self, name: str) -> dict[str, Any] | None:

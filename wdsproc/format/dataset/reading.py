@@ -6,8 +6,8 @@ from pathlib import Path
 from wdsproc.errors import UsageError, name_some
 from wdsproc.format.dataset.dataset import Dataset
 from wdsproc.format.dataset.discovery import ShardLocation
-from wdsproc.format.dataset.output_folder import Store
-from wdsproc.format.dataset.shard import OpenShard, naming, source_of
+from wdsproc.format.dataset.output_folder import OutputFolder
+from wdsproc.format.dataset.shard import OpenShard, error_context, source_of
 from wdsproc.format.samples.sample import Sample
 from wdsproc.format.storage.byte_sources import Source
 from wdsproc.format.tar.index import ShardIndex
@@ -21,7 +21,7 @@ def read_shards(
     done = 0
     with Progress(title) as progress:
         for number, location in enumerate(dataset.shards):
-            with naming(location), OpenShard(location, scratch) as shard:
+            with error_context(location), OpenShard(location, scratch) as shard:
                 index = _stored_index(dataset, location, shard.source) or shard.scan()
                 yield shard.samples(index), location
                 shard.check_unchanged()
@@ -36,7 +36,7 @@ def read_samples(dataset: Dataset, title: str, scratch: Path | None = None) -> I
 
 def open_indexed(dataset: Dataset, location: ShardLocation) -> tuple[Source, ShardIndex]:
     """For a few samples from anywhere in a shard. It stays open as long as they are held."""
-    with naming(location):
+    with error_context(location):
         if dataset.listing(location) and (index := _stored_index(dataset, location, source := source_of(location))):
             return source, index
         shard = OpenShard(location)
@@ -45,7 +45,7 @@ def open_indexed(dataset: Dataset, location: ShardLocation) -> tuple[Source, Sha
 
 def first_sample(dataset: Dataset) -> Sample:
     for location in dataset.shards:
-        with naming(location):
+        with error_context(location):
             shard = OpenShard(location)
             if index := shard.scan(stop_after=1 << 20):
                 return index.sample(0, shard.source)
@@ -67,7 +67,7 @@ def find_sample(dataset: Dataset, key: str) -> tuple[Sample, ShardLocation]:
 
 
 def _why_left_out(dataset: Dataset, key: str) -> str:
-    for store in map(Store, dataset.infos):
+    for store in map(OutputFolder, dataset.infos):
         records = store.ledger.read().by_stem.values()
         stems = (record.stem for record in records if record and (record.n_rejected or record.n_filtered))
         for note in (note for stem in stems for note in store.read_notes(stem) if note.key == key):
@@ -80,5 +80,5 @@ def _stored_index(dataset: Dataset, location: ShardLocation, source: Source) -> 
     listing = dataset.listing(location)
     if listing is None or listing["filesize"] != location.size:
         return None
-    index = Store(location.folder).read_index(location.stem, listing["xxh3_128"])
+    index = OutputFolder(location.folder).read_index(location.stem, listing["xxh3_128"])
     return index if index and index.describes(source) else None

@@ -23,7 +23,7 @@ class FileIdentity:
 @dataclass(frozen=True, slots=True)
 class StepRecord:
     name: str
-    key: str
+    key: str  # The step's fingerprint.
     suffixes: list[str]  # Its fields, less its name: ".npy", "_mask.npy".
     n_dropped: int
     counts: dict[str, float]
@@ -69,7 +69,7 @@ class Note:
     key: str
     outcome: Literal["rejected", "filtered", "counted"]
     step: str | None = None  # None when the sample was unusable before any step.
-    step_key: str | None = None
+    step_key: str | None = None  # The step's fingerprint.
     reason: str = ""
     traceback: str = ""
     counts: dict[str, float] = field(default_factory=dict)
@@ -84,7 +84,7 @@ class RunState:
 
     format_version: int
     pins: dict[str, Any] = field(default_factory=dict)
-    identities: dict[str, dict[str, Any]] = field(default_factory=dict)  # By step key: what the key covers.
+    identities: dict[str, dict[str, Any]] = field(default_factory=dict)  # By fingerprint: what it covers.
     n_shards: int = 0
     pending: list[str] = field(default_factory=list)
     started_at: float = 0.0

@@ -121,7 +121,7 @@ def digest_of_shard(location: ShardLocation) -> str:
 
 
 @contextmanager
-def naming(place: object) -> Iterator[None]:
+def error_context(place: object) -> Iterator[None]:
     """Say where a shard's or a sample's error happened."""
     try:
         yield

@@ -59,10 +59,10 @@ def decode(field: str, data: bytes) -> Any:
             data = _gunzip(data)
         return _DECODERS.get(extension(field), bytes)(data)
     except Exception as error:
-        raise blame(field, error) from None
+        raise as_sample_error(field, error) from None
 
 
-def blame(field: str, error: Exception) -> Exception:
+def as_sample_error(field: str, error: Exception) -> Exception:
     """A decoder works on bytes in memory, so nearly all that it raises is the member's fault."""
     if isinstance(error, SampleError):
         return SampleError(f"{field}: {error}")

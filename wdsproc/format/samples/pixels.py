@@ -59,7 +59,7 @@ class PendingPixels:
         try:
             self._images[number].decode_into(frame)
         except Exception as error:
-            raise codecs.blame(self._fields[number], error) from None
+            raise codecs.as_sample_error(self._fields[number], error) from None
 
 
 def decode_together(values: Sequence[Any], pool: Executor | None = None) -> list[Any]:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from wdsproc.errors import ShardError, UsageError
 from wdsproc.format.dataset.dataset import Dataset
 from wdsproc.format.dataset.discovery import ShardLocation
-from wdsproc.format.dataset.output_folder import Store
-from wdsproc.format.dataset.shard import naming, source_of
+from wdsproc.format.dataset.output_folder import OutputFolder
+from wdsproc.format.dataset.shard import error_context, source_of
 from wdsproc.format.storage import filesystem
 from wdsproc.format.storage.addresses import CACHED
 from wdsproc.format.storage.byte_sources import Source
@@ -30,9 +30,9 @@ class Shard:
 
     def open(self) -> tuple[Source, ShardIndex]:
         location = self.location
-        with naming(location):
+        with error_context(location):
             self._check_stamp()
-            index = Store(location.folder).read_index(location.stem, self.digest) if self.is_listed else None
+            index = OutputFolder(location.folder).read_index(location.stem, self.digest) if self.is_listed else None
             if index is None:
                 source, index, digest = CachedShard(location).open()
                 is_right = digest == self.digest
@@ -45,7 +45,7 @@ class Shard:
         return source, index
 
     def check_unchanged(self) -> None:
-        with naming(self.location):
+        with error_context(self.location):
             self._check_stamp()
 
     def _check_stamp(self) -> None:
@@ -89,5 +89,5 @@ def count_samples(shards: Sequence[Shard]) -> None:
 
 
 def _index(shard: Shard) -> None:
-    with naming(shard.location):
+    with error_context(shard.location):
         shard.n_samples, shard.digest = CachedShard(shard.location).ensure()

@@ -12,7 +12,7 @@ from torch.utils.data import default_collate, get_worker_info
 _SHARED_FROM = 1 << 20  # Setting up shared memory costs more than pickling fewer bytes than this.
 
 
-class _Tray:
+class _SharedBuffer:
     """Shared memory that carries one batch after another: fresh pages would cost half as much as decoding.
 
     The trainer's process copies the batch out as it arrives, so no tensor of the user's ever points here.
@@ -38,7 +38,7 @@ class _Tray:
         return starts_here and tensor.dtype == torch.uint8 and tensor.is_contiguous() and not self.shared[-1]
 
 
-_trays: list[_Tray] = []  # In a worker; as many as it has batches under way.
+_buffers: list[_SharedBuffer] = []  # In a worker; as many as it has batches under way.
 
 
 def new_batch(shape: tuple[int, ...]) -> torch.Tensor:
@@ -46,11 +46,11 @@ def new_batch(shape: tuple[int, ...]) -> torch.Tensor:
     nbytes = math.prod(shape)
     if get_worker_info() is None or nbytes < _SHARED_FROM:
         return torch.from_numpy(np.empty(shape, np.uint8))  # NumPy asks for huge pages, and torch does not.
-    tray = next((tray for tray in _trays if tray.is_free and tray.nbytes >= nbytes), None)
-    if tray is None:
-        tray = _Tray(nbytes)
-        _trays[:] = [tray, *(other for other in _trays if not other.is_free)]
-    return tray.lend(shape)
+    buffer = next((buffer for buffer in _buffers if buffer.is_free and buffer.nbytes >= nbytes), None)
+    if buffer is None:
+        buffer = _SharedBuffer(nbytes)
+        _buffers[:] = [buffer, *(other for other in _buffers if not other.is_free)]
+    return buffer.lend(shape)
 
 
 def stack(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -83,14 +83,14 @@ class _Parcel:
 
 
 def _packed(tensor: torch.Tensor) -> Any:
-    if tray := next((tray for tray in _trays if tray.carries(tensor)), None):
-        tray.shared[-1] = 1
-        return _Parcel(_take_from_tray, tray.shared, tuple(tensor.shape))
+    if buffer := next((buffer for buffer in _buffers if buffer.carries(tensor)), None):
+        buffer.shared[-1] = 1
+        return _Parcel(_take_from_buffer, buffer.shared, tuple(tensor.shape))
     is_plain = tensor.is_cpu and tensor.dtype != torch.bfloat16 and not tensor.requires_grad
     return _Parcel(torch.from_numpy, tensor.numpy().copy()) if is_plain and tensor.nbytes < _SHARED_FROM else tensor
 
 
-def _take_from_tray(shared: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+def _take_from_buffer(shared: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
     batch = shared.numpy()[: math.prod(shape)].reshape(shape).copy()
     shared[-1] = 0
     return torch.from_numpy(batch)

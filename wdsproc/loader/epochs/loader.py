@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from wdsproc.errors import UsageError
 from wdsproc.loader.batches.collate import Collate, ForTransfer
-from wdsproc.loader.epochs.order import Deal, EpochOrder, Remainder, share_size
+from wdsproc.loader.epochs.order import EpochOrder, RankShares, Remainder, share_size
 from wdsproc.loader.epochs.ranks import rank_and_world_size
 from wdsproc.loader.loadable import BatchRequest, Loadable
 
@@ -20,11 +20,11 @@ _STATE_VERSION = 1
 @dataclass
 class _Position:
     order: EpochOrder
-    deal: Deal
-    earlier: tuple[Deal, ...] = ()  # Under other world sizes, in this same epoch.
+    shares: RankShares
+    earlier: tuple[RankShares, ...] = ()  # Under other world sizes, in this same epoch.
 
     def at_start_of(self, epoch: int) -> "_Position":
-        return _Position(replace(self.order, epoch=epoch), self.deal._replace(taken=0))
+        return _Position(replace(self.order, epoch=epoch), self.shares._replace(taken=0))
 
 
 @dataclass
@@ -37,14 +37,15 @@ class _Batches:
     drop_last: bool
 
     def __len__(self) -> int:
-        world_size, remainder, _ = self.position.deal
+        world_size, remainder, _ = self.position.shares
         n_samples = share_size(int(self.position.order.counts.sum()), self.rank, world_size, remainder)
         return n_samples // self.batch_size if self.drop_last else -(-n_samples // self.batch_size)
 
     def __iter__(self) -> Iterator[BatchRequest]:
-        order, deal, earlier = self.position.order, self.position.deal, self.position.earlier
+        order, shares, earlier = self.position.order, self.position.shares, self.position.earlier
         return (
-            BatchRequest(rows, order.seed, order.epoch) for rows in self._cut(order.addresses(self.rank, deal, earlier))
+            BatchRequest(rows, order.seed, order.epoch)
+            for rows in self._cut(order.addresses(self.rank, shares, earlier))
         )
 
     def _cut(self, blocks: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
@@ -97,7 +98,7 @@ class Loader(DataLoader[Any]):
             "shuffle": order.shuffle,
             "mix": order.mix,
             "epoch": order.epoch,
-            "deals": [deal._asdict() for deal in (*position.earlier, position.deal)],
+            "deals": [shares._asdict() for shares in (*position.earlier, position.shares)],
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -111,10 +112,10 @@ class Loader(DataLoader[Any]):
             )
         now = self._batches.position
         order = EpochOrder(now.order.counts, state["seed"], state["epoch"], state["shuffle"], state["mix"])
-        deals = [Deal(**deal) for deal in state["deals"]]
-        if deals[-1]._replace(taken=0) != (fresh := now.deal._replace(taken=0)):
-            deals = [*(deal for deal in deals if deal.taken), fresh]
-        self._move_to(_Position(order, deals[-1], tuple(deals[:-1])))
+        divisions = [RankShares(**shares) for shares in state["deals"]]
+        if divisions[-1]._replace(taken=0) != (fresh := now.shares._replace(taken=0)):
+            divisions = [*(shares for shares in divisions if shares.taken), fresh]
+        self._move_to(_Position(order, divisions[-1], tuple(divisions[:-1])))
 
     def _move_to(self, position: _Position) -> None:
         self._batches.position, self._has_begun = position, False
@@ -145,8 +146,8 @@ class _Pass(Iterator[Any]):
         except Exception:
             self._n_failed += 1  # It counts as taken only if the trainer chooses to go on past it.
             raise
-        deal = self._position.deal
-        self._position.deal = deal._replace(taken=deal.taken + (1 + self._n_failed) * self._sampler.batch_size)
+        shares = self._position.shares
+        self._position.shares = shares._replace(taken=shares.taken + (1 + self._n_failed) * self._sampler.batch_size)
         self._n_failed = 0
         return batch
 
@@ -184,7 +185,9 @@ def make_loader(
         raise UsageError("in_order=False would make the order depend on the workers, and a saved state wrong")
     rank, world_size = rank_and_world_size(rank, world_size)
     order = EpochOrder(dataset.counts, int(seed), 0, bool(shuffle), int(mix))
-    batches = _Batches(_Position(order, Deal(int(world_size), remainder, 0)), int(rank), int(batch_size), drop_last)
+    batches = _Batches(
+        _Position(order, RankShares(int(world_size), remainder, 0)), int(rank), int(batch_size), drop_last
+    )
     collate_fn = collate_fn or ForTransfer(Collate(dataset.varying_fields() | set(varying)))
     options.setdefault("persistent_workers", num_workers > 0)
     return Loader(dataset, batches, num_workers=num_workers, collate_fn=collate_fn, **options)

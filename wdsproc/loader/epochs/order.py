@@ -3,7 +3,7 @@
 An epoch puts the shards in a random order, and each shard's samples in a random order. A rank takes
 one stretch of that sequence, so it touches few shards, and interleaves its shards a few at a time.
 Interleaving keeps each shard's own order. So whatever is left at any moment is again a list of
-stretches of shards, which can be dealt to another number of ranks.
+stretches of shards, which can be given to another number of ranks.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ Pieces = np.ndarray  # A row each: shard, start and stop in that shard's order f
 _SHARD_ORDER, _SAMPLE_ORDER, _INTERLEAVING = range(3)
 
 
-class Deal(NamedTuple):
+class RankShares(NamedTuple):
     """How the samples were divided, and how many each rank has taken of its share."""
 
     world_size: int
@@ -34,18 +34,18 @@ class EpochOrder:
     shuffle: bool
     mix: int  # Shards that a rank reads at a time.
 
-    def addresses(self, rank: int, deal: Deal, earlier: Sequence[Deal] = ()) -> Iterator[np.ndarray]:
-        """Rows of shard and position: what this rank has yet to take, after the earlier deals of this epoch."""
+    def addresses(self, rank: int, shares: RankShares, earlier: Sequence[RankShares] = ()) -> Iterator[np.ndarray]:
+        """Rows of shard and position: what this rank has yet to take, after the earlier divisions of this epoch."""
         pool = _Pool(self._whole_epoch())
         for past in earlier:
             pool = _Pool(self._left_after(pool, past))
-        start, stop = share_bounds(pool.size, rank, deal.world_size, deal.remainder)
-        skip = deal.taken
+        start, stop = share_bounds(pool.size, rank, shares.world_size, shares.remainder)
+        skip = shares.taken
         for group in self._groups(pool.cut(start, stop)):
             if skip < (size := _size(group)):
                 yield self._interleaved(group)[skip:]
             skip = max(0, skip - size)
-        if deal.taken <= stop - start < share_size(pool.size, rank, deal.world_size, deal.remainder):
+        if shares.taken <= stop - start < share_size(pool.size, rank, shares.world_size, shares.remainder):
             repeated = start % pool.size
             yield self._interleaved(pool.cut(repeated, repeated + 1))
 
@@ -55,11 +55,11 @@ class EpochOrder:
             self._random(_SHARD_ORDER).shuffle(shards)
         return np.stack([shards, np.zeros_like(shards), self.counts[shards]], axis=1)
 
-    def _left_after(self, pool: "_Pool", deal: Deal) -> Pieces:
+    def _left_after(self, pool: "_Pool", shares: RankShares) -> Pieces:
         left = []
-        for rank in range(deal.world_size):
-            start, stop = share_bounds(pool.size, rank, deal.world_size, deal.remainder)
-            taken = deal.taken
+        for rank in range(shares.world_size):
+            start, stop = share_bounds(pool.size, rank, shares.world_size, shares.remainder)
+            taken = shares.taken
             for group in self._groups(pool.cut(start, stop)):
                 size = _size(group)
                 if taken < size:
@@ -67,7 +67,7 @@ class EpochOrder:
                         group[:, 1] += np.bincount(self._turns(group)[:taken], minlength=len(group))
                     left.append(group[group[:, 1] < group[:, 2]])
                 taken = max(0, taken - size)
-        return np.concatenate([*left, pool.cut(stop, pool.size)])  # With those that `drop` dealt to nobody.
+        return np.concatenate([*left, pool.cut(stop, pool.size)])  # With those that `drop` gave to nobody.
 
     def _groups(self, pieces: Pieces) -> list[Pieces]:
         return np.array_split(pieces, -(-len(pieces) // self.mix)) if len(pieces) else []

@@ -106,10 +106,10 @@ class _MotionEncoder(Encoder):
         groups = [[usable[number] for number in batch] for batch in batches]
         encoded = self._encode([[clips[place] for place in group] for group in groups])
         for place, (mu, logvar) in zip(chain.from_iterable(groups), encoded, strict=True):
-            parts = {"": np.concatenate([self._latent(mu, logvar, keys[place]), self._end_rows[0]])}
+            outputs = {"": np.concatenate([self._latent(mu, logvar, keys[place]), self._end_rows[0]])}
             if self._step.logvar:
-                parts["logvar"] = np.concatenate([logvar, self._end_rows[1]])
-            outcomes[place] = Result(parts)
+                outputs["logvar"] = np.concatenate([logvar, self._end_rows[1]])
+            outcomes[place] = Result(outputs)
         return outcomes
 
     def _problem(self, clip: Any) -> SampleError | None:

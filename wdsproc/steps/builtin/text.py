@@ -109,20 +109,20 @@ class _TextEncoder(Encoder):
     def _result(self, captions: list[_Encoded], is_single: bool) -> Result:
         width = self._empty.embedding.shape[-1]
         if self._step.output == "pooled":
-            parts = {"": np.array([caption.embedding for caption in captions], np.float32).reshape(-1, width)}
+            outputs = {"": np.array([caption.embedding for caption in captions], np.float32).reshape(-1, width)}
         else:
             length = self._step.max_tokens or max((len(caption.embedding) for caption in captions), default=0)
-            parts = {
+            outputs = {
                 "": np.zeros((len(captions), length, width), np.float32),
                 "ids": np.full((len(captions), length), self._model.pad_id, np.int64),
                 "mask": np.zeros((len(captions), length), bool),
             }
             for row, caption in enumerate(captions):
                 real = (row, slice(len(caption.embedding)))
-                parts[""][real], parts["ids"][real], parts["mask"][real] = caption.embedding, caption.ids, True
+                outputs[""][real], outputs["ids"][real], outputs["mask"][real] = caption.embedding, caption.ids, True
         n_cut = sum(caption.was_cut for caption in captions)
         return Result(
-            {part: value[0] for part, value in parts.items()} if is_single else parts,
+            {output: value[0] for output, value in outputs.items()} if is_single else outputs,
             {"cut_captions": n_cut} if n_cut else {},
         )
 

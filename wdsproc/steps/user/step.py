@@ -21,7 +21,7 @@ from wdsproc.steps.base import Encoder, Outcome, Result, Step, Texts, recipe_fol
 from wdsproc.steps.pins import Pins, files_in
 from wdsproc.steps.user.code import code_files, import_object, running_user_code, source_file, under
 
-_PART_NAME = re.compile(r"[A-Za-z0-9_-]*")
+_OUTPUT_NAME = re.compile(r"[A-Za-z0-9_-]*")
 
 
 class UserStep(Step):
@@ -134,23 +134,25 @@ class _UserEncoder(Encoder):
         with self._precision(), running_user_code():
             returned = self._call(*columns)
         named = returned if isinstance(returned, Mapping) else {"": returned}
-        parts = {part: self._rows(part, results, count) for part, results in named.items()}
-        if not parts:
+        outputs = {output: self._rows(output, results, count) for output, results in named.items()}
+        if not outputs:
             raise WdsprocError(f"{self._step.use} returned an empty dict, and so nothing to store")
         return [
-            None if any(value is None for value in values) else Result(dict(zip(parts, values, strict=True)))
-            for values in zip(*parts.values(), strict=True)
+            None if any(value is None for value in values) else Result(dict(zip(outputs, values, strict=True)))
+            for values in zip(*outputs.values(), strict=True)
         ]
 
-    def _rows(self, part: Any, results: Any, count: int) -> list[Any]:
-        if not (isinstance(part, str) and _PART_NAME.fullmatch(part)):
-            raise WdsprocError(f"{self._step.use} returned the part {part!r}. Use letters, digits, _ and - in its name")
+    def _rows(self, output: Any, results: Any, count: int) -> list[Any]:
+        if not (isinstance(output, str) and _OUTPUT_NAME.fullmatch(output)):
+            raise WdsprocError(
+                f"{self._step.use} returned the output {output!r}. Use letters, digits, _ and - in its name"
+            )
         results = _from_tensor(results)
         is_rows = isinstance(results, list | tuple) or np.ndim(results) > 0
         if not is_rows or len(results) != count:
             found = f"{len(results)} results" if is_rows else f"one {type(results).__name__}"
             raise WdsprocError(
-                f"{self._step.use} returned {found}{part and f' in part {part!r}'} for a batch of {count}. "
+                f"{self._step.use} returned {found}{output and f' in output {output!r}'} for a batch of {count}. "
                 "It must return one result for each sample, with None to filter a sample out"
             )
         return [_from_tensor(row) for row in results]

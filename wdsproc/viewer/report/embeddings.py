@@ -6,25 +6,25 @@ from typing import Any
 
 import numpy as np
 
-from wdsproc.viewer.report.sampling import Glimpse
+from wdsproc.viewer.report.sampling import SampleSummary
 
 _MOST_MAPS = 8
 _ENOUGH_TO_JUDGE = 8
 _SAME_DIRECTION, _ON_A_LINE = 0.9995, 0.98
 
 
-def maps_and_warnings(glimpses: Sequence[Glimpse]) -> tuple[list[dict[str, Any]], list[str]]:
+def maps_and_warnings(summaries: Sequence[SampleSummary]) -> tuple[list[dict[str, Any]], list[str]]:
     maps = []
     warnings: list[str] = []
-    for name in dict.fromkeys(name for glimpse in glimpses for name in glimpse.embeddings):
-        rows = {at: glimpse.embeddings[name] for at, glimpse in enumerate(glimpses) if name in glimpse.embeddings}
+    for name in dict.fromkeys(name for summary in summaries for name in summary.embeddings):
+        rows = {at: summary.embeddings[name] for at, summary in enumerate(summaries) if name in summary.embeddings}
         ((width, _),) = Counter(map(len, rows.values())).most_common(1)
         rows = {at: row for at, row in rows.items() if len(row) == width}
         vectors = np.stack(list(rows.values()))
         left, sizes, _ = np.linalg.svd(vectors - vectors.mean(axis=0), full_matrices=False)
         shares = sizes**2 / max(np.square(sizes).sum(), 1e-300)
         warnings += (f"{name}: {problem}" for problem in _problems(vectors, shares))
-        if n_still := sum(name in glimpse.still for glimpse in glimpses):
+        if n_still := sum(name in summary.still for summary in summaries):
             warnings.append(f"{name}: constant over time in {n_still:,} of the {len(rows):,} sampled sequences.")
         x, y = np.pad(left[:, :2] * sizes[:2], ((0, 0), (0, 2))).T[:2].tolist()
         explained = np.pad(shares, (0, 2))[:2].tolist()

@@ -11,21 +11,21 @@ from wdsproc.format.dataset.info import Info, declared
 from wdsproc.format.samples.fetching import fetch_together
 from wdsproc.format.samples.sample import Sample
 from wdsproc.format.samples.selectors import Selector
-from wdsproc.viewer.pictures import Projectionist
+from wdsproc.viewer.pictures import PreviewRenderer
 from wdsproc.viewer.report.sampling import data_address
 
 _CARDS, _FILMS_PER_CARD, _MOST_FRAMES, _SIDE = 12, 2, 48, 200
 _MOST_DIMENSIONS, _CURVE_POINTS = 8, 200
 
 
-def cards(samples: Sequence[Sample], info: Info, projectionist: Projectionist) -> Iterator[dict[str, Any]]:
+def cards(samples: Sequence[Sample], info: Info, renderer: PreviewRenderer) -> Iterator[dict[str, Any]]:
     """Each names its sample's number, and has its films and its actions."""
     actions = next((_Actions(name, it) for name, it in declared(info, "steps").items() if it["use"] == "actions"), None)
     for number in np.linspace(0, len(samples) - 1, min(_CARDS, len(samples))).round().astype(int).tolist():
         (sample,) = fetch_together([samples[number]])
         card: dict[str, Any] = {"sample": number, "films": [], "actions": None, "problem": None}
         try:
-            films = islice(projectionist.films(sample, _MOST_FRAMES, _SIDE), _FILMS_PER_CARD)
+            films = islice(renderer.films(sample, _MOST_FRAMES, _SIDE), _FILMS_PER_CARD)
             card["films"] = [
                 {
                     "field": film.field,

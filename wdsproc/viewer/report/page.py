@@ -16,10 +16,10 @@ from wdsproc.format.storage.addresses import Addresses, public
 from wdsproc.format.storage.atomic import write_whole
 from wdsproc.version import __version__
 from wdsproc.viewer.overview import maker_of, overview
-from wdsproc.viewer.pictures import Projectionist
+from wdsproc.viewer.pictures import PreviewRenderer
 from wdsproc.viewer.report.embeddings import maps_and_warnings
 from wdsproc.viewer.report.gallery import cards
-from wdsproc.viewer.report.sampling import Glimpse, draw_samples, glimpse
+from wdsproc.viewer.report.sampling import SampleSummary, draw_samples, summarise_sample
 
 _MOST_REJECTED, _MOST_COLOURS = 200, 12
 
@@ -27,13 +27,13 @@ _MOST_REJECTED, _MOST_COLOURS = 200, 12
 def write_report(shards: Addresses, path: Path, most_samples: int = 500, seed: int = 0) -> str:
     dataset, summary = find_dataset(shards), overview(shards, _MOST_REJECTED)
     drawn, n_shards = draw_samples(dataset, most_samples, seed)
-    projectionist, glimpses = Projectionist(dataset.info), []
+    renderer, summaries = PreviewRenderer(dataset.info), []
     with terminal.Progress("report") as progress:
         for sample, stem in drawn:
-            glimpses.append(glimpse(sample, stem, dataset.info, projectionist))
-            progress.update(len(glimpses) / len(drawn), len(glimpses))
-    maps, warnings = maps_and_warnings(glimpses)
-    if faulty := [it for it in glimpses if it.problems]:
+            summaries.append(summarise_sample(sample, stem, dataset.info, renderer))
+            progress.update(len(summaries) / len(drawn), len(summaries))
+    maps, warnings = maps_and_warnings(summaries)
+    if faulty := [it for it in summaries if it.problems]:
         first = f"{faulty[0].key}: {faulty[0].problems[0]}"
         warnings.append(
             f"{terminal.count(len(faulty), 'sampled item')} could not be read in full. The first is {first}"
@@ -43,13 +43,13 @@ def write_report(shards: Addresses, path: Path, most_samples: int = 500, seed: i
     data = {
         "samples": [
             {name: getattr(it, name) for name in ("key", "shard", "captions", "picture", "labels", "rewards")}
-            for it in glimpses
+            for it in summaries
         ],
-        "cards": list(cards([sample for sample, _ in drawn], dataset.info, projectionist)),
+        "cards": list(cards([sample for sample, _ in drawn], dataset.info, renderer)),
         "maps": maps,
-        "colourings": _colourings(glimpses),
-        "rewards": list(dict.fromkeys(name for it in glimpses for name in it.rewards)),
-        "histograms": _histograms(glimpses),
+        "colourings": _colourings(summaries),
+        "rewards": list(dict.fromkeys(name for it in summaries for name in it.rewards)),
+        "histograms": _histograms(summaries),
     }
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
@@ -80,11 +80,11 @@ def write_report(shards: Addresses, path: Path, most_samples: int = 500, seed: i
     )
 
 
-def _colourings(glimpses: Sequence[Glimpse]) -> list[dict[str, Any]]:
+def _colourings(summaries: Sequence[SampleSummary]) -> list[dict[str, Any]]:
     """The labels that tell samples apart, the most telling first: a few named classes, then numbers."""
     found = []
-    for name in dict.fromkeys(name for it in glimpses for name in it.labels):
-        values = Counter(it.labels[name] for it in glimpses if name in it.labels)
+    for name in dict.fromkeys(name for it in summaries for name in it.labels):
+        values = Counter(it.labels[name] for it in summaries if name in it.labels)
         is_number = not any(isinstance(value, str) for value in values)
         if len(values) > 1 and (is_number or len(values) < values.total()):
             classes = None if is_number else sorted(str(value) for value, _ in values.most_common(_MOST_COLOURS - 1))
@@ -92,13 +92,13 @@ def _colourings(glimpses: Sequence[Glimpse]) -> list[dict[str, Any]]:
     return [colouring for _, colouring in sorted(found, key=lambda pair: pair[0])]
 
 
-def _histograms(glimpses: Sequence[Glimpse]) -> list[dict[str, Any]]:
+def _histograms(summaries: Sequence[SampleSummary]) -> list[dict[str, Any]]:
     """Of the lengths that vary, each once, and of all token counts."""
     found: dict[tuple[int, ...], str] = {}
-    for name in sorted({name for it in glimpses for name in it.lengths}):
-        values = tuple(it.lengths[name] for it in glimpses if name in it.lengths)
+    for name in sorted({name for it in summaries for name in it.lengths}):
+        values = tuple(it.lengths[name] for it in summaries if name in it.lengths)
         if len(set(values)) > 1 or name.startswith("tokens"):
             found.setdefault(values, name)
-    if len(set(words := tuple(len(caption.split()) for it in glimpses for caption in it.captions))) > 1:
+    if len(set(words := tuple(len(caption.split()) for it in summaries for caption in it.captions))) > 1:
         found.setdefault(words, "words in a caption")
     return [{"title": name, "values": values} for values, name in found.items()]

@@ -18,7 +18,7 @@ from wdsproc.format.samples.captions import captions_of
 from wdsproc.format.samples.fetching import fetch_together
 from wdsproc.format.samples.sample import Sample
 from wdsproc.format.samples.selectors import Selector, group_fields
-from wdsproc.viewer.pictures import Film, Projectionist, is_motion
+from wdsproc.viewer.pictures import Film, PreviewRenderer, is_motion
 
 _INDEXED_SHARDS, _SCANNED_SHARDS = 64, 8  # A shard without an index must be read whole.
 _NARROWEST_EMBEDDING = 16  # In a field that no built-in step wrote.
@@ -27,7 +27,7 @@ _MOST_LABELS, _LONGEST_TEXT, _MOST_CAPTIONS, _CURVE_POINTS = 24, 300, 4, 200
 
 
 @dataclass
-class Glimpse:
+class SampleSummary:
     key: str
     shard: str
     captions: list[str]
@@ -54,16 +54,16 @@ def draw_samples(dataset: Dataset, most: int, seed: int) -> tuple[list[tuple[Sam
     return drawn, len(shards)
 
 
-def glimpse(sample: Sample, stem: str, info: Info, projectionist: Projectionist) -> Glimpse:
+def summarise_sample(sample: Sample, stem: str, info: Info, renderer: PreviewRenderer) -> SampleSummary:
     (sample,) = fetch_together([sample])
-    found = Glimpse(sample.key, stem, [text[:_LONGEST_TEXT] for text in captions_of(sample)[:_MOST_CAPTIONS]])
+    found = SampleSummary(sample.key, stem, [text[:_LONGEST_TEXT] for text in captions_of(sample)[:_MOST_CAPTIONS]])
     for name in group_fields(sample.fields):
         try:
             _look_at(found, sample, name, step_of_field(info, name))
         except SampleError as error:
             found.problems.append(str(error))
     try:
-        film = next(projectionist.films(sample, most_frames=1, side=160), None)
+        film = next(renderer.films(sample, most_frames=1, side=160), None)
         found.picture = data_address(film) if film else None
     except (SampleError, UsageError) as error:  # The second is a missing extra.
         found.problems.append(str(error))
@@ -75,7 +75,7 @@ def data_address(film: Film) -> str:
     return f"data:image/webp;base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
-def _look_at(found: Glimpse, sample: Sample, name: str, step: dict[str, Any] | None) -> None:
+def _look_at(found: SampleSummary, sample: Sample, name: str, step: dict[str, Any] | None) -> None:
     selector, kind = Selector.of_field(name), codecs.extension(name)
     if "*" in name:
         found.lengths[f"frames in {name}"] = len(selector.positions(sample.fields))

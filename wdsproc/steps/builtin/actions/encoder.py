@@ -45,7 +45,7 @@ class ActionsEncoder(Encoder):
         encoded = self.tokenizer.encode(self.normalizer.apply(chunks))
         tokens = np.zeros((count, self._max_tokens), np.int64)
         mask, code_mask = np.zeros((2, *tokens.shape), bool)
-        parts = {"": tokens, "mask": mask} | ({"code_mask": code_mask} if self.vocabulary == "paligemma" else {})
+        outputs = {"": tokens, "mask": mask} | ({"code_mask": code_mask} if self.vocabulary == "paligemma" else {})
         outcomes: list[Outcome] = []
         for row, (ids, n_clamped) in enumerate(zip(encoded.ids, encoded.n_clamped.tolist(), strict=True)):
             if isinstance(ids, SampleError):
@@ -65,7 +65,7 @@ class ActionsEncoder(Encoder):
                 counts |= {"clamped_chunks": 1, "clamped_coefficients": n_clamped}
             tokens[row, : len(sequence)] = sequence[: self._max_tokens]
             mask[row, : len(sequence)] = code_mask[row, own] = True
-            outcomes.append(Result({name: part[row] for name, part in parts.items()}, counts))
+            outcomes.append(Result({name: output[row] for name, output in outputs.items()}, counts))
         errors = np.abs(self.normalizer.undo(self.tokenizer.restore(encoded.coefficients)) - chunks).mean(axis=(1, 2))
         for outcome, error in zip(outcomes, errors.tolist(), strict=True):
             if isinstance(outcome, Result):
