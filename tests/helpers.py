@@ -19,6 +19,7 @@ from PIL import Image
 
 import wdsproc
 from wdsproc.engine.recipe.recipe import load_recipe
+from wdsproc.models.transfer import Device
 from wdsproc.steps.base import Upstream
 from wdsproc.steps.pins import Pins
 from wdsproc.viewer.overview import overview
@@ -106,10 +107,10 @@ def counting(function, source="x.npy", **options):
     return {"use": f"{COUNTING_STEPS}:{function}", "from": source, **options}
 
 
-def load_step(entry):
+def load_step(entry, device=None):
     """A step's encoder in this process, for tests of values alone."""
     step = load_recipe({"input": "x", "output": "y", "steps": {"step": {"from": "x", **entry}}}).steps["step"]
-    return step.settled(Pins({})).bound(Upstream()).load("cpu")
+    return step.settled(Pins({})).bound(Upstream()).load(device or Device("cpu"))
 
 
 def cli(*arguments, status=0, **options):

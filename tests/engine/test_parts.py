@@ -6,8 +6,7 @@ import pytest
 
 from helpers import Job, cli, counting, numbered, wait_until, write_numbered, write_tar
 from wdsproc import UsageError, WdsprocError
-from wdsproc.engine.launch import devices
-from wdsproc.engine.planning.parts import Part
+from wdsproc.engine.planning.parts import NodeShare, Part
 
 SIZES = [3, 1, 4, 1, 5, 2, 6]
 DOUBLE = {"a": counting("Scale", tag="a")}
@@ -97,8 +96,8 @@ TORCHRUN = {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE
 def test_auto():
     assert Part.parse("auto", ARRAY | BATCH_SCRIPT) == Part(2, 4)
     assert Part.parse("auto", {"SLURM_PROCID": "2", "SLURM_STEP_NUM_TASKS": "3"}) == Part(2, 3)
-    assert Part.parse("auto", TORCHRUN) == Part(5, 8, (1, 4))
-    assert Part.parse("auto", ARRAY | TORCHRUN) == Part(21, 32, (1, 4))
+    assert Part.parse("auto", TORCHRUN) == Part(5, 8, NodeShare(1, 4))
+    assert Part.parse("auto", ARRAY | TORCHRUN) == Part(21, 32, NodeShare(1, 4))
     for text, environment, message in (
         ("auto", ARRAY | {"SLURM_ARRAY_TASK_MAX": "9"}, "has gaps"),
         ("auto", BATCH_SCRIPT, "needs a Slurm array"),
@@ -106,9 +105,3 @@ def test_auto():
     ):
         with pytest.raises(UsageError, match=message):
             Part.parse(text, environment)
-
-
-def test_parts_on_one_node_share_out_its_gpus(monkeypatch):
-    monkeypatch.setattr(devices, "_gpu_count", lambda: 4)
-    assert [devices.Devices(on_node=(n, 2)).labels for n in (0, 1)] == [["cuda:0", "cuda:2"], ["cuda:1", "cuda:3"]]
-    assert devices.Devices(on_node=(5, 8)).labels == ["cuda:1"]

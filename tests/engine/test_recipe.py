@@ -2,7 +2,6 @@ import pytest
 
 from helpers import write_numbered
 from wdsproc import UsageError
-from wdsproc.engine.launch.devices import Devices, Slot
 from wdsproc.engine.recipe.recipe import MaxRejects, load_recipe
 
 HEAD = "input: raw\noutput: out\n"
@@ -92,17 +91,3 @@ def test_mistakes_that_take_the_files_to_see(job):
 def test_max_rejects_rounds_up_exactly():
     cases = {("5%", 10): 1, ("5%", 20): 1, ("5%", 21): 2, ("7%", 100): 7, ("0%", 9): 0, ("0.1%", 5000): 5, ("3", 9): 3}
     assert {case: MaxRejects(case[0]).allowed(case[1]) for case in cases} == cases
-
-
-def test_gpus_and_cores_are_shared_out(monkeypatch):
-    monkeypatch.setattr("wdsproc.engine.launch.devices._gpu_count", lambda: 4)
-    monkeypatch.setattr("joblib.cpu_count", lambda: 10)
-    assert Devices().slots(99) == [Slot("cuda:0", 3), Slot("cuda:1", 3), Slot("cuda:2", 2), Slot("cuda:3", 2)]
-    assert Devices().slots(1) == [Slot("cuda:0", 10)]
-    assert [slot.label for slot in Devices("cuda:3,1", workers=3).slots(99)] == ["cuda:3", "cuda:1", "cuda:3"]
-    assert Devices("cpu", workers=2).slots(99) == [Slot("cpu", 5)] * 2
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6")
-    assert Slot("cuda:1", 1).environment()["CUDA_VISIBLE_DEVICES"] == "6"
-    for choice, message in (("cuda:4", "no GPU 4"), ("gpu", "must be auto")):
-        with pytest.raises(UsageError, match=message):
-            Devices(choice).slots(1)

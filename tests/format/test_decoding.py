@@ -7,7 +7,6 @@ import pickle
 import struct
 import tracemalloc
 import zlib
-from concurrent.futures import ThreadPoolExecutor
 
 import cbor2
 import msgpack
@@ -18,7 +17,6 @@ from webdataset import tenbin
 
 from helpers import encoded, npy, picture, pillow_rgb
 from wdsproc import SampleError, UsageError
-from wdsproc.format.samples.pixels import concatenate, decode_together
 from wdsproc.format.samples.sample import Sample
 from wdsproc.format.samples.selectors import FieldFilter, Selector, group_fields
 from wdsproc.format.storage import limits
@@ -85,18 +83,6 @@ def test_frames_come_in_numeric_order_whatever_their_case():
     expected = [pillow_rgb(members[f"Frames.{n}.JPG"]) for n in range(12)]
     np.testing.assert_array_equal(read("frames.*.jpg", members), expected)
     assert read("frames.*.jpg", {"frames.0.jpg": encoded(RGB)}).shape == (1, 24, 32, 3)
-
-
-def test_threads_decode_a_batch_into_one_buffer_and_a_bad_image_stays_alone(monkeypatch):
-    monkeypatch.setattr("wdsproc.format.samples.pixels._BYTES_PER_SHARE", 1)
-    good = [encoded(picture(n)) for n in range(3)]
-    samples = (Sample.from_bytes("k", {"f_0.jpg": data}) for data in (good[1][:-40], good[0], good[2]))
-    with ThreadPoolExecutor(3) as pool:
-        bad, first, last = decode_together([Selector("f_*.jpg").fetch(sample) for sample in samples], pool)
-    joined = concatenate([first, last])
-    assert isinstance(bad, SampleError) and np.shares_memory(joined, first) and np.shares_memory(joined, last)
-    np.testing.assert_array_equal(joined, [pillow_rgb(good[0]), pillow_rgb(good[2])])
-    np.testing.assert_array_equal(concatenate([last, first]), joined[::-1])
 
 
 @pytest.mark.parametrize("dtype", ["<f8", ">f4", ">i2", "?", "<f2"])

@@ -1,7 +1,6 @@
 """Step `text`, against sentence-transformers' own `encode`."""
 
 import json
-from itertools import chain
 
 import numpy as np
 import pytest
@@ -74,9 +73,9 @@ def test_max_tokens_cuts_counts_and_pads(mini):
 
 
 def test_a_repeated_caption_is_encoded_once_in_a_bounded_cache(monkeypatch):
-    seen, pooled = [], SentenceModel.pooled
+    seen, pad = [], SentenceModel.pad
     monkeypatch.setattr(
-        SentenceModel, "pooled", lambda self, batches: seen.extend(chain(*batches)) or pooled(self, batches)
+        SentenceModel, "pad", lambda self, batch: seen.extend(it.caption for it in batch) or pad(self, batch)
     )
     monkeypatch.setattr("wdsproc.steps.builtin.text.CACHE_BYTES", 10_000)
     encoder = load_step({"use": "text", "model": MINI})

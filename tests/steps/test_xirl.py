@@ -75,7 +75,9 @@ def goal_of(job, folder, **options):
 
 
 def test_the_resize_is_opencvs():
-    assert np.array_equal(Stretch((112, 112)).resize(torch.tensor(CLIPS["disc/0"]))[0], EXPECTED["resized_first_frame"])
+    assert np.array_equal(
+        Stretch((112, 112)).resize(torch.tensor(CLIPS["disc/0"]))[0].permute(1, 2, 0), EXPECTED["resized_first_frame"]
+    )
 
 
 def test_embeddings_goal_rewards_and_neighbours(embedded, job):

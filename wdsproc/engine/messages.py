@@ -75,11 +75,19 @@ class Fatal:
 
 
 @dataclass(frozen=True)
+class DeviceFailed:
+    """The worker's device can no longer be trusted in this process."""
+
+    task: int
+    message: str
+
+
+@dataclass(frozen=True)
 class Gone:
     """The worker has ended unasked."""
 
     how: str
 
 
-Event = WantsTask | Loading | Notice | Advanced | Finished | Failed | Fatal | Gone
+Event = WantsTask | Loading | Notice | Advanced | Finished | Failed | Fatal | DeviceFailed | Gone
 Report = Callable[[Event], None]

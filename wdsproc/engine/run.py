@@ -1,7 +1,7 @@
 """Run a recipe: plan, hand the pending shards to a launcher, and finish each output folder."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Literal, overload
@@ -11,6 +11,7 @@ from wdsproc.engine.launch.devices import Devices
 from wdsproc.engine.launch.launcher import Launcher
 from wdsproc.engine.launch.local_pool import LocalPool
 from wdsproc.engine.launch.ray_pool import RayCluster
+from wdsproc.engine.launch.torchrun import leave_together
 from wdsproc.engine.planning import commit
 from wdsproc.engine.planning.parts import Part
 from wdsproc.engine.planning.plan import Plan, make_plan, open_input
@@ -19,8 +20,9 @@ from wdsproc.engine.recipe.preflight import check_fields
 from wdsproc.engine.recipe.recipe import RecipeSource, load_recipe
 from wdsproc.engine.summary import DryRun, OutputSummary, RunFailed, RunSummary
 from wdsproc.engine.trial import Trial, try_recipe
-from wdsproc.errors import UsageError, WdsprocError
+from wdsproc.errors import UsageError, WdsprocError, redact
 from wdsproc.format.dataset.output_folder import OutputFolder
+from wdsproc.format.dataset.records import RunState
 from wdsproc.format.storage.addresses import Address, Addresses, local_path
 from wdsproc.steps.base import Upstream
 from wdsproc.steps.pins import Pins
@@ -59,7 +61,7 @@ def run(  # type: ignore[misc]
     if shard_timeout is not None and not shard_timeout > 0:
         raise UsageError("--shard-timeout takes a number of seconds above 0")
     checked, own = load_recipe(recipe, input, output), None if part is None else Part.parse(part)
-    devices = Devices(device, workers, own.on_node if own else (0, 1))
+    devices = Devices(device, workers, own.on_node if own else None)
     scratch_folder = None if scratch is None else local_path(scratch)
     if scratch_folder:
         scratch_folder.mkdir(parents=True, exist_ok=True)
@@ -68,8 +70,7 @@ def run(  # type: ignore[misc]
         inputs = [open_input(split, checked) for split in checked.splits]
         stores = [OutputFolder(split.output, str(own) if own else None, scratch_folder) for split in checked.splits]
         states = [store.read_state() for store in stores]
-        recorded = {name: pin for state in states[::-1] if state and not force for name, pin in state.pins.items()}
-        pins = Pins(recorded, (cluster or devices).has_bfloat16)
+        pins = _pins([] if force else list(filter(None, states)), (cluster or devices).has_bfloat16)
         infos = [info for dataset in inputs for info in dataset.infos.values()]
         steps = resolve_steps(checked.steps, pins, Upstream(infos, [split.output for split in checked.splits]))
         if try_samples is not None:
@@ -107,9 +108,17 @@ def run(  # type: ignore[misc]
             with Launcher(pool, shard_timeout) as launcher:
                 stopped_early = dispatch(plans, launcher, summary, pins.used)
     summary.outputs, summary.seconds = [OutputSummary.of(plan) for plan in plans], time.monotonic() - started
+    if part == "auto":
+        leave_together(redact(checked.splits[0].output), bool(summary.failures))
     if summary.failures:
         raise RunFailed(summary, stopped_early)
     return summary
+
+
+def _pins(states: Sequence[RunState], has_bfloat16: Callable[[], bool]) -> Pins:
+    """What earlier runs settled. Where the splits disagree, the first one decides."""
+    recorded = {name: pin for state in reversed(states) for name, pin in state.pins.items()}
+    return Pins(recorded, has_bfloat16, [identity for state in states for identity in state.identities.values()])
 
 
 def _check(plans: Sequence[Plan], prune: bool, scratch: Path | None) -> None:

@@ -10,8 +10,8 @@ from wdsproc.format.dataset.info import step_named
 from wdsproc.format.dataset.shard import error_context
 from wdsproc.format.storage.addresses import Addresses
 from wdsproc.models.actions import unwrap
-from wdsproc.steps.base import Result
 from wdsproc.steps.builtin.actions.encoder import ActionsEncoder
+from wdsproc.steps.encoder import Result
 
 
 class ActionCodec:

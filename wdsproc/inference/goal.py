@@ -11,7 +11,7 @@ from wdsproc.errors import SampleError, UsageError
 from wdsproc.format.goal_files import StoredGoal
 from wdsproc.format.storage.addresses import Address
 from wdsproc.models.trajectories import Reward, at_progress
-from wdsproc.steps.base import Encoder, Result
+from wdsproc.steps.encoder import Encoder, Result
 from wdsproc.steps.recorded import load_recorded
 
 _FRAMES_PER_BATCH = 64
@@ -34,10 +34,7 @@ class Goal:
 
     def embed(self, frames: Any) -> np.ndarray:
         """From uint8 RGB (H, W, 3) to (D,), or from (N, H, W, 3) to (N, D), as the dataset's frames were."""
-        from wdsproc.models.device import own_precision
-
-        with own_precision():
-            (outcome,) = self._encoder([[np.array(frames, order="C")]], _FRAMES_PER_BATCH)
+        (outcome,) = self._encoder([[np.array(frames, order="C")]], _FRAMES_PER_BATCH)
         if not isinstance(outcome, Result):
             raise SampleError(f"the frame cannot be embedded: {outcome}")
         return np.asarray(outcome.outputs[""])

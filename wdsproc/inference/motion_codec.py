@@ -11,7 +11,7 @@ from wdsproc.format.dataset.dataset import open_dataset
 from wdsproc.format.dataset.info import step_named
 from wdsproc.format.storage.addresses import Address, Addresses
 from wdsproc.format.storage.byte_sources import digest_of_file
-from wdsproc.models.device import to_device, to_numpy
+from wdsproc.models.device import exact_inference, to_numpy
 from wdsproc.models.motion import WIDTH, joint_positions
 from wdsproc.models.tae import TaeDecoder, read_checkpoint
 from wdsproc.steps.files import local_file
@@ -55,7 +55,8 @@ class MotionCodec:
             rows = rows[: used[-1]]
         if not len(rows):
             return np.zeros((0, WIDTH), np.float32)
-        normalised = to_numpy(self._decoder(to_device(rows, self._device)[:, None])[:, 0])
+        with exact_inference():
+            normalised = to_numpy(self._decoder(torch.from_numpy(rows).to(self._device)[:, None])[:, 0])
         motion: np.ndarray = normalised * self.std + self.mean
         return motion.astype(np.float32)
 

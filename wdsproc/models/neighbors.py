@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import torch
 
-from wdsproc.models.device import exact_dtype, to_device, to_numpy
+from wdsproc.models.device import exact_dtype, exact_inference
 
 _DISTANCES_AT_A_TIME = 1 << 23
 
@@ -23,15 +23,15 @@ class NearestRows:
             padded = np.zeros((len(numbers), lengths.max(), videos[0].shape[1]), np.float32)
             for place, number in enumerate(numbers):
                 padded[place, : lengths[place]] = videos[number]
-            rows = to_device(padded, device)
-            is_padding = to_device(np.arange(lengths.max()) >= lengths[:, None], device)
+            rows = torch.from_numpy(padded).to(device)
+            is_padding = torch.from_numpy(np.arange(lengths.max()) >= lengths[:, None]).to(device)
             norms = rows.to(self._dtype).square().sum(dim=2).masked_fill_(is_padding, torch.inf)
-            self._blocks.append((to_device(np.array(numbers), device), rows, norms))
+            self._blocks.append((torch.tensor(numbers, device=device), rows, norms))
 
-    @torch.inference_mode()
-    def __call__(self, queries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    @exact_inference()
+    def __call__(self, queries: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """For (N, D): the mean of each row's neighbours (N, D), and their positions (N, videos)."""
-        rows = to_device(queries.astype(np.float32), self._device).to(self._dtype)
+        rows = queries.to(self._dtype)
         total = torch.zeros_like(rows)
         positions = torch.empty((len(rows), self._n_videos), dtype=torch.int64, device=self._device)
         # Equal rows can differ by rounding, and the first of them must win.
@@ -45,4 +45,4 @@ class NearestRows:
                 is_nearest = distances <= distances.amin(dim=2, keepdim=True) + slack[part, None, None]
                 nearest = positions[part, numbers] = is_nearest.view(torch.uint8).argmax(dim=2)
                 total[part] += torch.nn.functional.embedding_bag(nearest + starts, block, mode="sum")
-        return to_numpy(total / self._n_videos), to_numpy(positions)
+        return total / self._n_videos, positions

@@ -1,5 +1,6 @@
-"""Image preprocessing in batches on the device, with Pillow's results."""
+"""A transformers model's image preprocessing, with Pillow's results but not at its cost."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -16,7 +17,7 @@ _CONVNEXT_STRETCHES_FROM = 384
 
 @dataclass(frozen=True)
 class Preprocessing:
-    resize: int | tuple[int, int] | None  # The short side, or height and width.
+    size: int | tuple[int, int] | None  # What it resizes to: the short side, or height and width.
     crop: tuple[int, int] | None
     filter: str
     scale: float
@@ -49,30 +50,45 @@ class Preprocessing:
     def with_size(self, size: int | tuple[int, int]) -> "Preprocessing":
         """A pair stretches the picture. One number gives a square, by cropping unless the model stretches."""
         if isinstance(size, tuple):
-            return replace(self, resize=size, crop=None)
-        if isinstance(self.resize, tuple):
-            return replace(self, resize=(size, size), crop=None)
-        return replace(self, resize=size, crop=(size, size))
+            return replace(self, size=size, crop=None)
+        if isinstance(self.size, tuple):
+            return replace(self, size=(size, size), crop=None)
+        return replace(self, size=size, crop=(size, size))
 
     def resized_size(self, height: int, width: int) -> tuple[int, int]:
-        if not isinstance(self.resize, int):
-            return self.resize or (height, width)
-        long_side = int(self.resize * max(height, width) / min(height, width))
-        return (self.resize, long_side) if height <= width else (long_side, self.resize)
+        if not isinstance(self.size, int):
+            return self.size or (height, width)
+        long_side = int(self.size * max(height, width) / min(height, width))
+        return (self.size, long_side) if height <= width else (long_side, self.size)
 
     def output_size(self, height: int, width: int) -> tuple[int, int]:
         return self.crop or self.resized_size(height, width)
 
-    def __call__(self, frames: torch.Tensor) -> torch.Tensor:
-        """From uint8 (N, H, W, 3) to float32 (N, 3, h, w)."""
+    def shrinks_on_host(self, height: int, width: int) -> bool:
+        return math.prod(self.resized_size(height, width)) <= height * width
+
+    def shrink(self, frame: np.ndarray) -> np.ndarray:
+        """From uint8 (H, W, 3) to uint8 (3, h, w), within one level of Pillow. It uses one core, without the GIL."""
+        # With the channels last in memory, torch has a vectorised kernel for bytes.
+        pixels = torch.from_numpy(np.require(frame, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
+        size = self.resized_size(*frame.shape[:2])
+        if size != frame.shape[:2]:
+            pixels = functional.interpolate(pixels, size, mode=self.filter, antialias=self.filter.startswith("bi"))
+        crop_height, crop_width = self.crop or size
+        return np.ascontiguousarray(_centre(_centre(pixels, 3, crop_width), 2, crop_height).numpy()[0])
+
+    def resize(self, frames: torch.Tensor) -> torch.Tensor:
+        """From uint8 (N, H, W, 3) to float32 (N, 3, h, w), on any device."""
         pixels = frames.permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.contiguous_format)
         height, width = self.resized_size(*pixels.shape[2:])
         crop_height, crop_width = self.crop or (height, width)
         # Pillow resizes the width first, and rounds to bytes after each pass.
         pixels = _centre(self._resample(pixels, (pixels.shape[2], width)), 3, crop_width)
-        pixels = _centre(self._resample(pixels, (height, crop_width)), 2, crop_height)
+        return _centre(self._resample(pixels, (height, crop_width)), 2, crop_height)
+
+    def normalise(self, pixels: torch.Tensor) -> torch.Tensor:
         offset, factor = _affine(self, pixels.device)
-        return torch.addcmul(offset, pixels, factor)
+        return pixels.to(torch.float32, memory_format=torch.contiguous_format, copy=True).mul_(factor).add_(offset)
 
     def _resample(self, pixels: torch.Tensor, size: tuple[int, int]) -> torch.Tensor:
         if pixels.shape[2:] == size:
@@ -81,11 +97,11 @@ class Preprocessing:
         return resampled.add_(0.5).floor_().clamp_(0, 255)
 
     def _agrees_with(self, processor: Any) -> bool:
-        if isinstance(self.resize, tuple) and None in self.resize:
+        if isinstance(self.size, tuple) and None in self.size:
             return False
         picture = np.random.default_rng(0).integers(0, 256, (151, 203, 3), np.uint8)
         theirs = processor(images=picture, return_tensors="pt")["pixel_values"]
-        ours = self(torch.from_numpy(picture[None]))
+        ours = self.normalise(self.resize(torch.from_numpy(picture[None])))
         one_level = self.scale / min(self.std)
         return bool(theirs.shape == ours.shape and (theirs - ours).abs().mean() < 0.25 * one_level)
 

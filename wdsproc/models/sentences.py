@@ -1,74 +1,119 @@
-"""sentence-transformers models, as functions from captions to arrays."""
+"""sentence-transformers models, in two halves: captions to tokens on the host, and tokens to embeddings."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from sentence_transformers import SentenceTransformer
 from transformers import PreTrainedTokenizerBase
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
 from wdsproc.errors import UsageError
-from wdsproc.models.device import compiled, to_numpy, use_precision
+from wdsproc.models.device import compiled, dtype_named, exact_inference
 from wdsproc.models.pretrained import load_quietly
+from wdsproc.models.transfer import Device
+
+_MASK = "attention_mask"
+Features = dict[str, Any]  # What the network takes.
+
+
+class Tokenised(NamedTuple):
+    caption: str
+    length: int
+    was_cut: bool
+    features: np.ndarray | None  # (F, length): the ids, the mask and so on. None if the model pads in its own way.
 
 
 class SentenceModel:
+    """The tokenizer is not safe to use from two threads at once."""
+
     def __init__(
-        self, location: str, revision: str | None, device: str, precision: str, max_tokens: int | None = None
+        self, location: str, revision: str | None, device: Device, precision: str, max_tokens: int | None = None
     ) -> None:
         load_quietly()
-        dtype = use_precision(precision)
+        dtype, self._device = dtype_named(precision), device
         # Without a dtype, a checkpoint computes in whatever it was saved in: float16 for sentence-t5.
-        self.network = SentenceTransformer(location, revision=revision, device=device, model_kwargs={"dtype": dtype})
-        self.network.to(dtype)
+        options = {"revision": revision, "device": device.name, "model_kwargs": {"dtype": dtype}}
+        self.network = SentenceTransformer(location, **options).to(dtype).eval()
         self._tokenizer: Any = getattr(self.network, "tokenizer", None)
         self.has_tokens = isinstance(self._tokenizer, PreTrainedTokenizerBase)
-        self._prompt = self.network.prompts.get(self.network.default_prompt_name or "") or ""
+        self._prompt = self.network.prompts.get(self.network.default_prompt_name or "") or None
         if max_tokens is not None:
             self._set_limit(max_tokens)
+        # Two captions of different lengths show what the network takes, and how that is padded.
+        self._example = self._preprocess(["a", "a b c d e f g h"])
+        self._names = [name for name, value in self._example.items() if torch.is_tensor(value)]
+        self.tokenises_to_pad = not (self.has_tokens and self._has_plain_padding())
 
     @property
     def pad_id(self) -> int:
         return int(self._tokenizer.pad_token_id or 0)
 
-    @property
-    def token_limit(self) -> float:
-        return self.network.max_seq_length or float("inf")
-
-    def lengths(self, captions: Sequence[str]) -> list[int]:
-        """Tokens in each caption before it is cut; words, for a model without a transformers tokenizer."""
-        if not self.has_tokens:
-            return [len(caption.split()) + 1 for caption in captions]
-        texts = [self._prompt + caption for caption in captions]
-        encoded = self._tokenizer(texts, truncation=False, return_attention_mask=False, verbose=False)
-        return [len(ids) for ids in encoded["input_ids"]]
-
     def compile(self) -> None:
         if (transformer := getattr(self.network[0], "auto_model", None)) is not None:
             transformer.forward = compiled(transformer.forward, True)
 
-    def pooled(self, batches: Sequence[Sequence[str]]) -> np.ndarray:
-        """One copy to the host for all, so that the device computes a batch while the next is tokenised."""
-        return to_numpy(torch.cat([self._encode(batch, convert_to_tensor=True) for batch in batches]).float())
+    def tokenise(self, captions: Sequence[str]) -> list[Tokenised]:
+        limit = self.network.max_seq_length or float("inf")
+        if self.tokenises_to_pad:
+            lengths = zip(captions, map(self._uncut_length, captions), strict=True)
+            return [Tokenised(caption, int(min(length, limit)), length > limit, None) for caption, length in lengths]
+        padded, tokenised = self._preprocess(captions), []
+        stacked = np.stack([padded[name].numpy() for name in self._names], axis=1)
+        for caption, features, is_real in zip(captions, stacked, padded[_MASK].numpy() != 0, strict=True):
+            length = int(is_real.sum())
+            was_cut = length >= limit and self._uncut_length(caption) > limit
+            tokenised.append(Tokenised(caption, length, was_cut, features[:, is_real]))
+        return tokenised
 
-    def tokens(self, captions: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Each caption's embeddings (L, D) and ids (L,), without padding."""
-        rows = self._encode(captions, output_value=None)
-        embeddings, ids, masks = (
-            to_numpy(torch.stack([row[name] for row in rows]))
-            for name in ("token_embeddings", "input_ids", "attention_mask")
-        )
-        return [(embeddings[row][mask != 0], ids[row][mask != 0]) for row, mask in enumerate(masks)]
+    def pad(self, batch: Sequence[Tokenised]) -> torch.Tensor | Features:
+        """One tensor (F, N, L), so that a batch is one copy to the device."""
+        if self.tokenises_to_pad:
+            return self._preprocess([tokenised.caption for tokenised in batch])
+        longest = max(tokenised.length for tokenised in batch)
+        buffer = self._device.host_buffer((len(self._names), len(batch), longest), torch.int64)
+        padded, pads_left = buffer.numpy(), self._example[_MASK][0, 0] == 0
+        for features, name in zip(padded, self._names, strict=True):
+            features.fill(int(self._example[name][0, 0 if pads_left else -1]))
+        for row, tokenised in enumerate(batch):
+            start = longest - tokenised.length if pads_left else 0
+            padded[:, row, start : start + tokenised.length] = tokenised.features
+        return buffer
 
-    def _encode(self, captions: Sequence[str], **options: Any) -> Any:
+    @exact_inference()
+    def __call__(self, batch: torch.Tensor | Features, per_token: bool) -> list[torch.Tensor]:
+        """The embeddings (N, D); or those of the tokens (N, L, D), with their ids and mask."""
+        if isinstance(batch, torch.Tensor):
+            features = self._example | dict(zip(self._names, self._device.upload(batch), strict=True))
+        else:
+            features = {name: self._device.upload(it) if torch.is_tensor(it) else it for name, it in batch.items()}
+        with _masks_unread() if self._device.is_gpu else nullcontext():
+            output = self.network(features)
+        if per_token:
+            return [output["token_embeddings"].float(), output["input_ids"], output[_MASK]]
+        return [output["sentence_embedding"][:, : self.network.truncate_dim].float()]
+
+    def _preprocess(self, captions: Sequence[str]) -> Features:
         # A model that also takes images would download a bare caption that looks like an image's address.
-        inputs: list[Any] = [{"text": text} for text in captions] if self._is_multimodal else list(captions)
-        return self.network.encode(inputs, batch_size=len(inputs), show_progress_bar=False, **options)
+        is_multimodal = bool({"image", "audio", "video"} & set(getattr(self.network, "modalities", ())))
+        inputs: list[Any] = [{"text": text} for text in captions] if is_multimodal else list(captions)
+        return dict(self.network.preprocess(inputs, prompt=self._prompt))
 
-    @property
-    def _is_multimodal(self) -> bool:
-        return bool({"image", "audio", "video"} & set(getattr(self.network, "modalities", ())))
+    def _has_plain_padding(self) -> bool:
+        """Whether the inputs are whole numbers (N, L), which are padded only as far as the longest caption."""
+        mask = self._example.get(_MASK)
+        if mask is None or mask.ndim != 2 or mask[0].all() or not mask[1].all():
+            return False
+        tensors = [self._example[name] for name in self._names]
+        return all(tensor.shape == mask.shape and tensor.dtype == torch.int64 for tensor in tensors)
+
+    def _uncut_length(self, caption: str) -> int:
+        """In words, for a model without a transformers tokenizer."""
+        if not self.has_tokens:
+            return len(caption.split()) + 1
+        return len(self._tokenizer((self._prompt or "") + caption, truncation=False, verbose=False)["input_ids"])
 
     def _set_limit(self, max_tokens: int) -> None:
         if not self.has_tokens:
@@ -79,3 +124,19 @@ class SentenceModel:
         if not least <= max_tokens <= most:
             raise UsageError(f"`max_tokens` must be between {least} and {most} for it, not {max_tokens}")
         self.network.max_seq_length = max_tokens
+
+
+@contextmanager
+def _masks_unread() -> Iterator[None]:
+    """transformers reads each attention mask to see whether it can be left out, and that waits for the device."""
+    originals = {name: ALL_MASK_ATTENTION_FUNCTIONS[name] for name in ("sdpa", "eager")}
+
+    def without_reading(make_mask: Any) -> Any:
+        never_skip = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+        return lambda *arguments, **options: make_mask(*arguments, **options | never_skip)
+
+    ALL_MASK_ATTENTION_FUNCTIONS.update({name: without_reading(function) for name, function in originals.items()})
+    try:
+        yield
+    finally:
+        ALL_MASK_ATTENTION_FUNCTIONS.update(originals)

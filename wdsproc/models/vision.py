@@ -11,7 +11,7 @@ import transformers
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from wdsproc.errors import UsageError, name_some
-from wdsproc.models.device import to_numpy, use_precision
+from wdsproc.models.device import dtype_named, to_numpy
 from wdsproc.models.preprocess import Preprocessing
 from wdsproc.models.pretrained import load_quietly
 
@@ -53,7 +53,7 @@ class VisionModel:
         self._config = getattr(config, "vision_config", config)
         if config.model_type == "clip":  # The image tower's own config often has a default here.
             self._config.projection_dim = config.projection_dim
-        self._dtype = use_precision(precision)
+        self._dtype = dtype_named(precision)
         model, report = getattr(transformers, self._family.model_class).from_pretrained(
             location,
             revision=revision,

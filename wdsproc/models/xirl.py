@@ -1,5 +1,6 @@
 """XIRL's ResNet-18 embedders, and the resize that they were trained with."""
 
+import math
 import pickle
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from wdsproc.errors import UsageError
-from wdsproc.models.device import use_precision
+from wdsproc.models.device import dtype_named
 from wdsproc.models.xirl_config import XirlModelConfig
 
 Weights = Mapping[str, Tensor]
@@ -33,30 +34,45 @@ class Stretch:
 
     output_size = resized_size
 
-    def __call__(self, frames: Tensor) -> Tensor:
-        """From uint8 (N, H, W, 3) to float32 (N, 3, h, w) in [0, 1]."""
-        return (self.resize(frames) / 255).permute(0, 3, 1, 2)
+    def shrinks_on_host(self, height: int, width: int) -> bool:
+        """Where it saves most of the copy. For smaller frames, the host would spend longer on it than on decoding."""
+        return height * width > 4 * math.prod(self.size)
+
+    def shrink(self, frame: np.ndarray) -> np.ndarray:
+        """From uint8 (H, W, 3) to uint8 (3, h, w). NumPy keeps to one core, which torch would not."""
+        left, right, left_weight, right_weight = _taps(frame.shape[1], self.size[1])
+        upper, lower, upper_weight, lower_weight = _taps(frame.shape[0], self.size[0])
+        total = np.full((*self.size, 3), 2, np.int32)
+        for rows, weight in ((frame[upper], upper_weight), (frame[lower], lower_weight)):
+            blended = rows.take(left, 1) * left_weight[:, None] + rows.take(right, 1) * right_weight[:, None]
+            total += ((blended >> 4) * weight[:, None, None]) >> 16
+        return (total >> 2).transpose(2, 0, 1).astype(np.uint8, order="C")
+
+    def normalise(self, pixels: Tensor) -> Tensor:
+        return pixels / 255
 
     def resize(self, frames: Tensor) -> Tensor:
+        """From uint8 (N, H, W, 3) to uint8 (N, 3, h, w), on any device."""
         count, height, width, _ = frames.shape
         if (height, width) == self.size:
-            return frames
+            return frames.permute(0, 3, 1, 2)
         # With time last, every tap copies a long run of bytes.
         pixels = frames.flatten(1).T.contiguous().view(height, width, -1)
-        left, right, left_weight, right_weight = _taps(width, self.size[1], frames.device)
+        left, right, left_weight, right_weight = _taps_on_device(width, self.size[1], frames.device)
         rows = pixels.index_select(1, left).int().mul_(left_weight[:, None])
         rows.addcmul_(pixels.index_select(1, right).int(), right_weight[:, None]).bitwise_right_shift_(4)
-        upper, lower, upper_weight, lower_weight = _taps(height, self.size[0], frames.device)
+        upper, lower, upper_weight, lower_weight = _taps_on_device(height, self.size[0], frames.device)
         first, second = (
             rows.index_select(0, at).mul_(weight[:, None, None]).bitwise_right_shift_(16)
             for at, weight in ((upper, upper_weight), (lower, lower_weight))
         )
         resized = first.add_(second).add_(2).bitwise_right_shift_(2).to(torch.uint8)
-        return resized.view(-1, count).T.contiguous().view(count, *self.size, 3)
+        return resized.view(-1, count).T.contiguous().view(count, *self.size, 3).permute(0, 3, 1, 2)
 
 
 @lru_cache(maxsize=64)
-def _taps(before: int, after: int, device: torch.device) -> tuple[Tensor, ...]:
+def _taps(before: int, after: int) -> tuple[np.ndarray, ...]:
+    """For each new position, the two old ones that it blends, and their weights out of 2048."""
     position = ((np.arange(after) + 0.5) * (before / after) - 0.5).astype(np.float32)
     first = np.floor(position)
     share = position - first
@@ -66,7 +82,13 @@ def _taps(before: int, after: int, device: torch.device) -> tuple[Tensor, ...]:
         np.rint((1 - share) * 2048),
         np.rint(share * 2048),
     )
-    return tuple(torch.tensor(column, dtype=torch.int32, device=device) for column in columns)
+    return tuple(column.astype(np.int32) for column in columns)
+
+
+@lru_cache(maxsize=1024)
+def _taps_on_device(before: int, after: int, device: torch.device) -> tuple[Tensor, ...]:
+    """Cached, because even so small a copy would wait for all that the GPU has yet to do."""
+    return tuple(torch.from_numpy(column).to(device) for column in _taps(before, after))
 
 
 class XirlModel:
@@ -74,7 +96,7 @@ class XirlModel:
 
     def __init__(self, config: XirlModelConfig, checkpoint: Path | None, device: str, precision: str) -> None:
         weights = _untrained(config) if checkpoint is None else _read_checkpoint(checkpoint, config)
-        self._config, self._dtype = config, use_precision(precision)
+        self._config, self._dtype = config, dtype_named(precision)
         self._convolutions = {}
         for name, norm, shape, stride in _layers():
             scale, bias, mean, variance = (weights[f"{norm}.{part}"].double() for part in _BATCH_NORM)

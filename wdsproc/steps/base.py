@@ -2,15 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
 
-from wdsproc.errors import SampleError
 from wdsproc.format.dataset.info import Info
 from wdsproc.format.samples.selectors import Selector
+from wdsproc.models.transfer import Device
+from wdsproc.steps.encoder import Encoder
 from wdsproc.steps.pins import Pins
 
 Precision = Literal["float32", "bfloat16", "float16"]
@@ -24,17 +25,6 @@ def recipe_folder(validation: ValidationInfo) -> Path:
     return folder
 
 
-@dataclass(slots=True)
-class Result:
-    """One sample's values by output, where "" is the main one, and anything worth counting about it."""
-
-    outputs: dict[str, Any]
-    counts: dict[str, float] = field(default_factory=dict)
-
-
-Outcome = Result | SampleError | None  # None filters the sample out.
-
-
 @dataclass(frozen=True)
 class Upstream:
     """What is known of a step's input before any sample is read."""
@@ -42,21 +32,6 @@ class Upstream:
     infos: Sequence[Info] = ()  # Of each input folder.
     outputs: Collection[str] = ()  # The run's output folders.
     made_by: Sequence[dict[str, Any]] = ()  # The steps that wrote what it reads, as `dataset_info.json` has them.
-
-
-class StepCodeError(Exception):
-    """A user's code raised; the exception that it raised is the cause."""
-
-
-class Encoder(ABC):
-    """A step that is loaded on a device."""
-
-    def __init__(self) -> None:
-        self.constants: dict[str, Any] = {}
-
-    @abstractmethod
-    def __call__(self, columns: Sequence[list[Any]], batch_size: int) -> list[Outcome]:
-        """An outcome for each sample. `columns` has a list of values for each selector."""
 
 
 class Step(BaseModel, ABC):
@@ -115,17 +90,9 @@ class Step(BaseModel, ABC):
         """What to report, from the sums of its results' counts."""
         return dict(counts)
 
-    @abstractmethod
-    def default_batch_size(self, device: str) -> int: ...
-
-    def samples_per_call(self, batch_size: int) -> int:
-        """How many samples the encoder gets at a time, at most."""
-        return batch_size
-
-    @property
-    def bytes_per_call(self) -> float:
-        """A call gets fewer samples when they are estimated to decode to more than this."""
-        return 16 << 20
+    def default_batch_size(self, on_gpu: bool) -> int:
+        """In rows. A step that needs no device has no batches."""
+        return 1
 
     def own_files(self) -> list[Path]:
         """What a node must be sent, if it lacks them, to run a user's step."""
@@ -136,7 +103,7 @@ class Step(BaseModel, ABC):
         return self
 
     @abstractmethod
-    def load(self, device: str) -> Encoder: ...
+    def load(self, device: Device) -> Encoder: ...
 
 
 def describe_value(value: Any) -> str:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +15,25 @@ _ALWAYS_HASHED_BELOW = 1 << 20  # Two quick edits can leave a small file's size 
 
 
 class Pins:
-    def __init__(self, recorded: dict[str, Any], has_bfloat16: Callable[[], bool] = bool) -> None:
-        self._recorded = recorded
+    def __init__(
+        self,
+        recorded: dict[str, Any],
+        has_bfloat16: Callable[[], bool] = bool,
+        earlier_steps: Sequence[dict[str, Any]] = (),
+    ) -> None:
+        """`earlier_steps` are the identities of the steps whose results the output already holds."""
+        self._recorded, self._earlier_steps = recorded, earlier_steps
         self._has_bfloat16 = has_bfloat16
         self.used: dict[str, Any] = {}
 
     def fast_precision(self, use: str) -> str:
-        """bfloat16 if the first run's devices had it."""
-        return self._pin(f"precision of {use}", lambda: "bfloat16" if self._has_bfloat16() else "float32")
+        """bfloat16 if the first run's devices had it. An output whose steps of this kind ran in float32 keeps that."""
+
+        def settle() -> str:
+            earlier = {step.get("precision") for step in self._earlier_steps if step.get("use") == use}
+            return "bfloat16" if "float32" not in earlier and self._has_bfloat16() else "float32"
+
+        return self._pin(f"precision of {use}", settle)
 
     def revision(self, repository: str, named: str | None) -> str:
         """A hub model's commit. A branch or tag that the recipe names is looked up every time."""

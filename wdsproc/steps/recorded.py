@@ -6,14 +6,16 @@ from typing import Any
 import numpy as np
 
 from wdsproc.errors import UsageError
+from wdsproc.models.transfer import Device
 from wdsproc.steps import BUILT_IN
-from wdsproc.steps.base import Encoder, Result, Step
+from wdsproc.steps.base import Step
+from wdsproc.steps.encoder import Encoder, Result
 from wdsproc.steps.origins import Entry, require_same_model
 from wdsproc.steps.pins import Pins
 
 
 def load_recorded(entry: Entry, device: str = "cpu", **moved: Any) -> Encoder:
-    return _step_of(entry, device, moved).load(device)
+    return _step_of(entry, device, moved).load(Device.named(device))
 
 
 def embed_text(entry: Entry, text: str) -> np.ndarray:

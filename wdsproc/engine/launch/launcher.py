@@ -1,4 +1,7 @@
-"""Hand shards to workers as they become free, and replace those that die or hang. Where they run is a pool's affair."""
+"""Hand shards to workers as they become free, and replace those that die, hang or meet a device error.
+
+A `Pool` starts the workers, locally or on Ray.
+"""
 
 import time
 from collections import Counter, deque
@@ -6,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
-from wdsproc.engine.messages import Event, Failed, Fatal, Finished, Gone, Loading, Notice, Task, WantsTask
+from wdsproc.engine.messages import DeviceFailed, Event, Failed, Fatal, Finished, Gone, Loading, Notice, Task, WantsTask
 from wdsproc.errors import WdsprocError
 
 ATTEMPTS = 3
@@ -71,9 +74,12 @@ class Launcher:
                 for event in busy.worker.receive():
                     if isinstance(event, Gone):
                         yield from self._retry(position, f"its worker {event.how}")
-                    else:
-                        self._see(busy, event)
-                        yield event
+                        break
+                    if isinstance(event, DeviceFailed):
+                        yield from self._retry(position, event.message, event.task)
+                        break
+                    self._see(busy, event)
+                    yield event
                 if position in self._workers and self._is_overdue(busy):
                     yield from self._retry(position, f"it took longer than --shard-timeout ({self._timeout:g} s)")
 
@@ -113,7 +119,8 @@ class Launcher:
             return False
         return time.monotonic() - busy.since > self._timeout
 
-    def _retry(self, position: int, reason: str) -> Iterator[Event]:
+    def _retry(self, position: int, reason: str, culprit: int | None = None) -> Iterator[Event]:
+        """The reason is put down to the worker's oldest task, unless the task that met it is known."""
         busy = self._workers.pop(position)
         busy.worker.end()
         if not busy.worker.is_ready:
@@ -121,12 +128,14 @@ class Launcher:
             if self._false_starts[position] == ATTEMPTS:
                 raise WdsprocError(f"the work cannot start: {reason}")
         tasks = list(busy.tasks.values())
+        first_line, newline, details = reason.partition("\n")
         self._crashes.update(task.number for task in tasks)
         if tasks and self._crashes[tasks[0].number] >= ATTEMPTS:
-            yield Failed(tasks[0].number, f"{reason}, on the last of {ATTEMPTS} attempts")
+            yield Failed(tasks[0].number, f"{first_line}, on the last of {ATTEMPTS} attempts{newline}{details}")
         elif tasks:
             self._queue.extendleft(reversed(tasks))
-            yield Notice(f"{tasks[0].location}: {reason}. Trying again with a new worker")
+            named = next((task for task in tasks if task.number == culprit), tasks[0])
+            yield Notice(f"{named.location}: {first_line}. Trying again with a new worker")
 
     def __enter__(self) -> Self:
         return self

@@ -15,6 +15,7 @@ from multiprocessing.connection import Pipe, wait
 from pathlib import Path
 
 from wdsproc.engine.launch.devices import Slot
+from wdsproc.engine.launch.gpus import search_path
 from wdsproc.engine.messages import Event, Gone, Task
 
 _STDERR = 2
@@ -44,11 +45,10 @@ class WorkerProcess:
         self.connection, theirs = Pipe()
         lifeline, self._lifeline = os.pipe()
         arguments = map(str, (theirs.fileno(), lifeline, n_steps, slot.device, slot.threads))
-        search_path = os.pathsep.join(map(os.path.abspath, sys.path))
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-u", "-m", "wdsproc.engine.worker", *arguments],
             cwd=folder,
-            env=os.environ | slot.environment() | {"PYTHONPATH": search_path},
+            env=slot.environment() | {"PYTHONPATH": search_path()},
             pass_fds=(theirs.fileno(), lifeline),
             stdin=subprocess.DEVNULL,
             stdout=_STDERR,  # What a step prints is no part of the run's result.

@@ -14,6 +14,7 @@ from typing import Any
 
 from wdsproc.engine.launch.bundle import Bundle
 from wdsproc.engine.launch.devices import Slot, check_workers
+from wdsproc.engine.launch.gpus import find_gpus
 from wdsproc.engine.launch.local_pool import WorkerProcess
 from wdsproc.engine.messages import Event, Fatal, Gone, Task
 from wdsproc.engine.planning.plan import Plan
@@ -176,9 +177,7 @@ def _connection(address: str) -> Iterator[None]:
 
 
 def _has_bfloat16() -> bool:
-    from wdsproc.models.device import has_bfloat16
-
-    return has_bfloat16(0)
+    return any(find_gpus().bfloat16)
 
 
 def _last_line(error: Exception) -> str:

@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from wdsproc.engine.messages import Event, Task
 from wdsproc.engine.worker.pipeline import process_shards
+from wdsproc.models.transfer import Device
 
 
 def main(connection_descriptor: str, lifeline: str, n_steps: str, device: str, threads: str) -> None:
@@ -35,7 +36,7 @@ def main(connection_descriptor: str, lifeline: str, n_steps: str, device: str, t
         except ConnectionError:
             _end_process_group()
 
-    process_shards(tasks(), int(n_steps), device, int(threads), report)
+    process_shards(tasks(), int(n_steps), Device.named(device), int(threads), report)
 
 
 def _die_with_launcher(lifeline: int) -> None:

@@ -1,60 +1,174 @@
-"""Decode the fields that one step reads, for one call of its encoder."""
+"""The prepare phase: read the fields that a step selects, and turn them into rows on the decoding threads."""
 
-from collections.abc import Sequence
-from concurrent.futures import Executor
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass, field
 from typing import Any
 
 from wdsproc.engine.recipe.fingerprints import ResolvedStep
 from wdsproc.engine.worker.shard_work import Item, ShardWork
 from wdsproc.errors import SampleError
-from wdsproc.format.samples.pixels import PendingPixels, decode_together
-from wdsproc.format.samples.sample import Sample
-from wdsproc.format.samples.selectors import Selector
+from wdsproc.format.samples.pixels import PendingPixels
+from wdsproc.steps.batching import Row
+from wdsproc.steps.encoder import Encoder, Outcome, Prepared
+
+# One task for a decoding thread takes a few milliseconds, so that handing it over costs little.
+_TASK_BYTES, _TASK_SAMPLES = 4 << 20, 256
+_TASKS_PER_THREAD, _BYTES_PER_THREAD = 2, 32 << 20  # How far decoding runs ahead.
+_PIECE_BYTES = 8 << 20  # A long video is decoded so much at a time.
 
 
-@dataclass
-class Batch:
-    items: list[Item] = field(default_factory=list)
-    columns: list[list[Any]] = field(default_factory=list)  # For each selector, a value for each item.
-    unreadable: list[tuple[Item, SampleError]] = field(default_factory=list)
-    rest: Sequence[Item] = ()  # Those that did not fit.
+@dataclass(slots=True)
+class StagedSample:
+    """A sample on its way through one step."""
+
+    item: Item
+    is_needed: bool
+    values: list[Any] | None = None  # Its fields, between being read and being prepared.
+    outcome: Outcome = None  # If that is settled without the device.
+    context: Any = None
+    unread: Iterable[Row] | None = None
+    is_prepared: bool = False  # It has rows, and its outcome will come from them.
+    is_decoded: bool = False  # `rows` is complete.
+    rows: list[Row] = field(default_factory=list)
+    n_own_rows: int = 0  # Those that no earlier sample shares.
 
 
-def decode_batch(
-    work: ShardWork, step: ResolvedStep, items: Sequence[Item], most_bytes: float, pool: Executor | None = None
-) -> Batch:
-    """Take items from the front until they come to `most_bytes`. The pool shares out their pixels."""
-    batch = Batch()
-    selectors = step.step.selectors
-    with work.working("decode"):
-        fetched: list[tuple[Item, list[Any]]] = []
+Piece = tuple[StagedSample, list[Row]]  # A sample with its next rows.
+
+
+class Decoder:
+    """Decodes one shard's samples for one step, a bounded distance ahead of their use.
+
+    Rows come in the samples' order, except that long videos take turns, so that each keeps a thread busy.
+    """
+
+    def __init__(
+        self, work: ShardWork, step: ResolvedStep, load: Callable[[], Encoder], pool: Executor, n_threads: int
+    ) -> None:
+        self._work, self._step, self._load, self._pool, self._n_threads = work, step, load, pool, n_threads
+        self._selectors = step.step.selectors
+        self._task: list[StagedSample] = []
+        self._task_bytes = 0
+        self._under_way: deque[tuple[Future[list[Piece]], int]] = deque()  # Each with its size in bytes.
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._under_way or self._task)
+
+    @property
+    def is_far_enough(self) -> bool:
+        count = len(self._under_way)
+        if count > _TASKS_PER_THREAD * self._n_threads:
+            return True
+        return count > 1 and sum(nbytes for _, nbytes in self._under_way) > _BYTES_PER_THREAD * self._n_threads
+
+    def add(self, items: Iterator[Item]) -> list[StagedSample]:
+        """Read samples until they make a task or run out. Their headers tell how large they will be once decoded."""
+        samples = []
+        with self._work.tally.working("decode"):
+            for item in items:
+                samples.append(sample := StagedSample(item, item.needs(self._step)))
+                self._task_bytes += item.nbytes + self._read(sample)
+                if sample.values is None:
+                    sample.is_decoded = True
+                else:
+                    self._task.append(sample)
+                if self._is_task_full:
+                    break
+        if self._is_task_full:
+            self._submit_task()
+        return samples
+
+    def next_pieces(self) -> Iterator[Piece]:
+        """Wait for the oldest task, and give what it decoded."""
+        if not self._under_way:
+            self._submit_task()
+        future, _ = self._under_way.popleft()
+        for sample, rows in future.result():
+            sample.rows += rows
+            sample.is_decoded = sample.unread is None or self._work.tally.error is not None
+            if not sample.is_decoded:
+                self._under_way.append((self._pool.submit(self._decode_more, sample), _PIECE_BYTES))
+            yield sample, rows
+
+    @property
+    def _is_task_full(self) -> bool:
+        return self._task_bytes >= _TASK_BYTES or len(self._task) == _TASK_SAMPLES
+
+    def _read(self, sample: StagedSample) -> int:
+        if not sample.is_needed:
+            return 0
+        seen = sample.item.seen_by(self._step)
+        try:
+            sample.values = [selector.fetch(seen) for selector in self._selectors]
+        except SampleError as error:
+            sample.outcome = error
+            return 0
         nbytes = 0
-        for taken, item in enumerate(items, 1):
-            sample = item.seen_by(step)
-            try:
-                values = [selector.fetch(sample) for selector in selectors]
-            except SampleError as error:
-                batch.unreadable.append((item, error))
-                continue
-            fetched.append((item, values))
-            nbytes += sum(map(_decoded_size, values, selectors, [sample] * len(values)))
-            if nbytes >= most_bytes:
-                batch.rest = items[taken:]
-                break
-        columns = [decode_together(column, pool) for column in zip(*(values for _, values in fetched), strict=True)]
-        batch.columns = [[] for _ in selectors]
-        for (item, _), *values in zip(fetched, *columns, strict=True):
-            if failure := next((value for value in values if isinstance(value, SampleError)), None):
-                batch.unreadable.append((item, failure))
-                continue
-            batch.items.append(item)
-            for column, value in zip(batch.columns, values, strict=True):
-                column.append(value)
-    return batch
+        for selector, value in zip(self._selectors, sample.values, strict=True):
+            if hasattr(value, "nbytes"):
+                nbytes += value.nbytes
+            else:
+                nbytes += sum(seen.sizes[position] for position in selector.positions(seen.fields))
+        return nbytes
+
+    def _submit_task(self) -> None:
+        if self._task:
+            self._under_way.append((self._pool.submit(self._decode, self._load(), self._task), self._task_bytes))
+        self._task, self._task_bytes = [], 0
+
+    def _decode(self, encoder: Encoder, samples: list[StagedSample]) -> list[Piece]:
+        with self._work.tally.working("decode"):
+            _prepare(encoder, samples)
+            return [(sample, _next_piece(sample)) for sample in samples]
+        return [(sample, []) for sample in samples]  # The shard has failed.
+
+    def _decode_more(self, sample: StagedSample) -> list[Piece]:
+        with self._work.tally.working("decode"):
+            return [(sample, _next_piece(sample))]
+        return [(sample, [])]
 
 
-def _decoded_size(value: Any, selector: Selector, sample: Sample) -> int:
-    if isinstance(value, PendingPixels) or hasattr(value, "nbytes"):
-        return int(value.nbytes)
-    return sum(sample.sizes[position] for position in selector.positions(sample.fields))
+def prepare_afresh(encoder: Encoder, step: ResolvedStep, item: Item) -> Row:
+    """The one row of a user's step, whose failed call may have changed its arguments."""
+    (prepared,) = encoder.prepare([[selector.read(item.seen_by(step)) for selector in step.step.selectors]])
+    assert isinstance(prepared, Prepared)
+    (row,) = prepared.rows
+    return row
+
+
+def _prepare(encoder: Encoder, samples: Sequence[StagedSample]) -> None:
+    readable, values = [], []
+    for sample in samples:
+        fetched, sample.values = sample.values or [], None
+        try:
+            values.append(fetched if encoder.decodes_pictures else list(map(_decoded, fetched)))
+            readable.append(sample)
+        except SampleError as error:
+            sample.outcome = error
+    for sample, prepared in zip(readable, encoder.prepare(values), strict=True):
+        if isinstance(prepared, Prepared):
+            sample.is_prepared, sample.unread, sample.context = True, prepared.rows, prepared.context
+        else:
+            sample.outcome = prepared
+
+
+def _decoded(value: Any) -> Any:
+    return value.decode() if isinstance(value, PendingPixels) else value
+
+
+def _next_piece(sample: StagedSample) -> list[Row]:
+    rows: list[Row] = []
+    nbytes = 0
+    try:
+        for row in sample.unread or ():
+            rows.append(row)
+            nbytes += row.nbytes
+            if nbytes >= _PIECE_BYTES and isinstance(sample.unread, Iterator):
+                return rows
+    except SampleError as error:
+        sample.is_prepared, sample.outcome, rows = False, error, []
+    sample.unread = None
+    return rows

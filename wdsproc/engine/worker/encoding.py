@@ -1,125 +1,164 @@
-"""Call a step's encoder, and keep each kind of failure as small as it really is."""
+"""The forward phase. One thread loads every encoder and launches every batch, and waits for none of them.
+
+It also keeps each kind of failure as small as it really is: a sample's, a shard's or the worker's.
+"""
 
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
-from math import inf
-from typing import Any
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+from typing import Any, TypeVar
 
 from wdsproc.engine.messages import Loading, Notice, Report
 from wdsproc.engine.recipe.fingerprints import ResolvedStep
 from wdsproc.engine.worker import faults
-from wdsproc.engine.worker.decoding import Batch, decode_batch
-from wdsproc.engine.worker.shard_work import Item, ShardWork
-from wdsproc.engine.worker.values import to_json, to_members
-from wdsproc.errors import SampleError, UsageError, WdsprocError, explain
-from wdsproc.format.dataset.records import Note
-from wdsproc.format.samples.sample import Sample
-from wdsproc.steps.base import Encoder, Outcome, Result, StepCodeError
+from wdsproc.engine.worker.decoding import prepare_afresh
+from wdsproc.engine.worker.shard_work import ShardWork
+from wdsproc.engine.worker.values import to_json
+from wdsproc.errors import UsageError, WdsprocError, explain
+from wdsproc.models.transfer import Device
+from wdsproc.steps.batching import BatchSize, Row
+from wdsproc.steps.encoder import Encoder, StepCodeError
 
-_GPU_CALL_BYTES = 384 << 20
+_Value = TypeVar("_Value")
+
+
+class DeviceThread:
+    """Runs calls in order on the thread that serves it. That is the main one, as users' code may expect."""
+
+    def __init__(self, device: Device) -> None:
+        self.device, self.is_gpu = device, device.is_gpu
+        self._calls: SimpleQueue[tuple[Future[Any], Callable[..., Any], tuple[Any, ...]] | None] = SimpleQueue()
+
+    def submit(self, function: Callable[..., _Value], *arguments: Any) -> Future[_Value]:
+        future: Future[_Value] = Future()
+        self._calls.put((future, function, arguments))
+        return future
+
+    def serve(self) -> None:
+        while call := self._calls.get():
+            future, function, arguments = call
+            try:
+                future.set_result(function(*arguments))
+            except Exception as error:
+                future.set_exception(error)
+            del call, future, arguments  # They hold a batch, and the next call may be long in coming.
+
+    def stop(self) -> None:
+        self._calls.put(None)
+
+
+@dataclass(frozen=True)
+class RowFailure:
+    """What a row has instead of an output. It rejects the row's sample, or else fails that sample's shard."""
+
+    reason: str
+    traceback: str = ""
+    fails_shard: bool = False
+
+
+Launch = tuple[list[Row], Any]  # Rows, with what `Encoder.forward` returned for them or with a `RowFailure`.
 
 
 @dataclass
-class _Loaded:
+class LoadedStep:
+    step: ResolvedStep
     encoder: Encoder
     constants: dict[str, Any]
+    batch_size: BatchSize
+    report: Report
+    row_output_bytes: int = 0  # As last seen.
+    _notices: set[object] = field(default_factory=set)
 
-
-class Encoders:
-    """A worker's encoders. Each is loaded once, when the first sample needs it."""
-
-    def __init__(self, device: str, report: Report) -> None:
-        self._device, self._report = device, report
-        self._loaded: dict[tuple[str, str], _Loaded] = {}  # By name and key.
-        self._halved: dict[str, int] = {}
-        self._warned: set[str] = set()
-
-    def batch_size(self, step: ResolvedStep) -> int:
-        return self._halved.get(step.fingerprint) or step.step.batch_size or step.step.default_batch_size(self._device)
-
-    def samples_per_call(self, step: ResolvedStep) -> int:
-        return step.step.samples_per_call(self.batch_size(step))
-
-    def bytes_per_call(self, step: ResolvedStep) -> float:
-        """A GPU stands idle between calls, so it gets longer ones."""
-        return step.step.bytes_per_call if self._device == "cpu" else max(step.step.bytes_per_call, _GPU_CALL_BYTES)
-
-    def encode(self, work: ShardWork, step: ResolvedStep, batch: Batch) -> None:
-        """Give each item of the batch a result or a verdict, unless the shard fails."""
-        for item, error in batch.unreadable:
-            work.reject(item, step, error)
-        start = 0
-        while start < len(batch.items) and not work.error:
-            call = slice(start, start + self.samples_per_call(step))
-            for again in self._call(work, step, batch.items[call], [column[call] for column in batch.columns]):
-                if not work.error:  # Decoded afresh, because the failed call may have changed its arguments.
-                    self.encode(work, step, decode_batch(work, step, again, inf))
-            start = call.stop
-
-    def _call(
-        self, work: ShardWork, step: ResolvedStep, items: list[Item], columns: Sequence[list[Any]]
-    ) -> list[list[Item]]:
-        """The groups of items to try again. That happens once the exception, and the memory it holds, is gone."""
-        loaded = self._load(work, step)
-        work.constants[step.fingerprint] = loaded.constants
-        with work.timed(f"encode {step.name}"):
-            try:
-                outcomes = loaded.encoder(columns, self.batch_size(step))
-            except WdsprocError as error:
-                raise type(error)(f"{work.task.location}: step {step.name}: {error}") from None
-            except Exception as error:
-                return self._recover(work, step, items, error)
-            work.encoded[step.name] += len(items)
-            for item, outcome in zip(items, outcomes, strict=True):
-                _apply(work, step, item, outcome)
-        return []
-
-    def _recover(self, work: ShardWork, step: ResolvedStep, items: list[Item], error: Exception) -> list[list[Item]]:
-        cause = faults.root_cause(error)
-        if faults.is_device_out_of_memory(cause) and self.batch_size(step) > 1:
-            self._halved[step.fingerprint] = self.batch_size(step) // 2
-            self._report(Notice(f"{step.name}: out of memory; going on with batch_size {self.batch_size(step)}"))
-            return [items]
-        if faults.is_machine_fault(cause) or not isinstance(error, StepCodeError):
-            where = f"key {items[0].sample.key}" + (f" and the {len(items) - 1} after it" if items[1:] else "")
-            work.fail(f"{where}, step {step.name}: {faults.describe_failure(error)}")
-        elif len(items) > 1:
-            if step.fingerprint not in self._warned:
-                self._warned.add(step.fingerprint)
-                self._report(Notice(f"{step.name}: a batch raised {explain(cause)}. Trying its samples one by one"))
-            return [[item] for item in items]
-        else:
-            work.reject(items[0], step, explain(cause), faults.user_traceback(cause))
-        return []
-
-    def _load(self, work: ShardWork, step: ResolvedStep) -> _Loaded:
-        if (step.name, step.fingerprint) not in self._loaded:
-            self._report(Loading(step.name, is_done=False))
-            try:
-                with work.timed("load models"):
-                    step.check_files_unchanged()
-                    encoder = step.step.load(self._device)
-                self._loaded[step.name, step.fingerprint] = _Loaded(encoder, json.loads(to_json(encoder.constants)))
-            except Exception as error:
-                kind = UsageError if isinstance(error, UsageError) else WdsprocError
-                reason = faults.describe_failure(error) if isinstance(error, StepCodeError) else explain(error)
-                raise kind(f"step {step.name} cannot load {step.step.title}: {reason}") from None
-            self._report(Loading(step.name, is_done=True))
-        return self._loaded[step.name, step.fingerprint]
-
-
-def _apply(work: ShardWork, step: ResolvedStep, item: Item, outcome: Outcome) -> None:
-    if outcome is None:
-        work.drop(item, Note(item.sample.key, "filtered", step.name, step.fingerprint))
-    elif not isinstance(outcome, Result):
-        work.reject(item, step, outcome)
-    else:
+    @classmethod
+    def load(cls, work: ShardWork, step: ResolvedStep, device: Device, report: Report) -> "LoadedStep":
+        report(Loading(step.name, is_done=False))
         try:
-            members = to_members(step.name, outcome.outputs, step.step.dtype)
-        except SampleError as error:
-            work.reject(item, step, error)
-            return
-        item.results[step.name] = Sample.from_bytes(item.sample.key, members)
-        if outcome.counts:
-            item.counts[step.name] = outcome.counts
+            with work.tally.timed("load models"):
+                step.check_files_unchanged()
+                encoder = step.step.load(device)
+            constants = json.loads(to_json(encoder.constants))
+        except Exception as error:
+            reason = faults.describe_failure(error) if isinstance(error, StepCodeError) else explain(error)
+            message = f"step {step.name} cannot load {step.step.title}: {reason}"
+            if faults.is_device_error(faults.root_cause(error)):
+                raise faults.DeviceError(work.task.number, message) from None
+            raise (UsageError if isinstance(error, UsageError) else WdsprocError)(message) from None
+        report(Loading(step.name, is_done=True))
+        default = step.step.default_batch_size(device.is_gpu)
+        batch_size = BatchSize(step.step.batch_size, default, device.is_gpu, encoder.padding)
+        return cls(step, encoder, constants, batch_size, report)
+
+    def launch(self, work: ShardWork, rows: list[Row], batch: Any) -> list[Launch]:
+        """Usually one launch. After a failure, the rows go in smaller batches."""
+        with work.tally.timed(f"encode {self.step.name}"):
+            return self._launch(work, rows, batch)
+
+    def collect(self, work: ShardWork, launches: list[Launch]) -> None:
+        """Wait for one batch, and give each row its output. This runs on the finishing thread."""
+        for rows, launched in launches:
+            self._collect(work, rows, launched)
+            self.row_output_bytes = getattr(rows[0].output, "nbytes", 0)
+
+    def _collect(self, work: ShardWork, rows: list[Row], launched: Any) -> None:
+        if not isinstance(launched, RowFailure):
+            try:
+                with work.tally.timed(f"encode {self.step.name}"):
+                    outputs = list(self.encoder.collect(rows, launched))
+                for row, output in zip(rows, outputs, strict=True):
+                    row.input, row.owner, row.output = None, None, output
+                return
+            except Exception as error:  # A device reports its errors late, to whoever waits for it.
+                launched = self._shard_failure(work, rows, error)
+        for row in rows:  # A later sample that shares one of these rows will have it computed again.
+            row.output, row.owner, row.is_taken = launched, None, False
+
+    def _launch(self, work: ShardWork, rows: list[Row], batch: Any = None) -> list[Launch]:
+        smaller = self.batch_size.cut(rows) if self.batch_size.current < self.batch_size.full else [rows]
+        if len(smaller) == 1:
+            try:
+                launched = self.encoder.forward(self.encoder.collate(rows) if batch is None else batch)
+                self.batch_size.note_fitted()
+                return [(rows, launched)]
+            except Exception as error:
+                recovery = self._recover(work, rows, error)
+            # Trying again has to wait until here, where the exception and the device memory that it holds are gone.
+            if isinstance(recovery, RowFailure):
+                return [(rows, recovery)]
+            if self.encoder.changes_inputs:
+                for row in rows:
+                    row.input = prepare_afresh(self.encoder, self.step, row.owner).input
+            smaller = recovery
+        return [launch for fewer in smaller for launch in self._launch(work, fewer)]
+
+    def _recover(self, work: ShardWork, rows: list[Row], error: Exception) -> list[list[Row]] | RowFailure:
+        """The batches to try instead, if any may help."""
+        cause = faults.root_cause(error)
+        if faults.is_device_out_of_memory(cause) and len(rows) > 1:
+            self.batch_size.lower(rows)
+            size = self.batch_size.current
+            self._notify_once(size, f"out of memory; going on with batch_size {size} for a while")
+            return self.batch_size.cut(rows)
+        if faults.is_machine_fault(cause) or not isinstance(error, StepCodeError):
+            return self._shard_failure(work, rows, error)
+        if len(rows) == 1:
+            return RowFailure(explain(cause), faults.user_traceback(cause))
+        self._notify_once("raised", f"a batch raised {explain(cause)}. Trying its samples one by one")
+        return [[row] for row in rows]
+
+    def _shard_failure(self, work: ShardWork, rows: list[Row], error: Exception) -> RowFailure:
+        """This raises instead if no other shard would fare better in this process."""
+        if isinstance(error, WdsprocError):
+            raise type(error)(f"{work.task.location}: step {self.step.name}: {error}") from None
+        first, *others = dict.fromkeys(row.owner.sample.key for row in rows)
+        where = f"key {first} and the {len(others)} after it" if others else f"key {first}"
+        message = f"{where}, step {self.step.name}: {faults.describe_failure(error)}"
+        if faults.is_device_error(faults.root_cause(error)):
+            raise faults.DeviceError(work.task.number, message) from None
+        return RowFailure(message, fails_shard=True)
+
+    def _notify_once(self, topic: object, text: str) -> None:
+        if topic not in self._notices:
+            self._notices.add(topic)
+            self.report(Notice(f"{self.step.name}: {text}"))

@@ -5,10 +5,23 @@ import traceback
 from pathlib import Path
 
 from wdsproc.errors import WdsprocError, explain
-from wdsproc.steps.base import StepCodeError
+from wdsproc.steps.encoder import StepCodeError
 
-_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|_ALLOC_FAILED|RESOURCE_EXHAUSTED", re.IGNORECASE)
+# cuDNN finds no engine or algorithm when none has room for its workspace.
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|can't allocate memory|_ALLOC_FAILED|RESOURCE_EXHAUSTED"
+    r"|unable to find an engine|unable to find a valid cuDNN algorithm",
+    re.IGNORECASE,
+)
 _DEVICE_ERROR = re.compile(r"CUDA (driver )?error|HIP error|cuDNN error|CUBLAS_STATUS|CUDNN_STATUS|NCCL|MPS backend")
+
+
+class DeviceError(Exception):
+    """The device has failed. Such errors often stick to the process, so the worker must be replaced."""
+
+    def __init__(self, task: int, message: str) -> None:
+        super().__init__(message)
+        self.task, self.message = task, message
 
 
 def is_device_out_of_memory(error: BaseException) -> bool:
@@ -16,10 +29,15 @@ def is_device_out_of_memory(error: BaseException) -> bool:
     return named or (isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error)) is not None)
 
 
+def is_device_error(error: BaseException) -> bool:
+    is_from_device = type(error).__name__ == "AcceleratorError" or _DEVICE_ERROR.search(str(error)) is not None
+    return is_from_device and not is_device_out_of_memory(error)
+
+
 def is_machine_fault(error: BaseException) -> bool:
     """Such an error says nothing about the sample, so it must never reject one."""
-    is_device_error = type(error).__name__ == "AcceleratorError" or _DEVICE_ERROR.search(str(error)) is not None
-    return isinstance(error, OSError | MemoryError | ImportError) or is_device_error or is_device_out_of_memory(error)
+    is_from_host = isinstance(error, OSError | MemoryError | ImportError)
+    return is_from_host or is_device_error(error) or is_device_out_of_memory(error)
 
 
 def root_cause(error: BaseException) -> BaseException:

@@ -32,6 +32,8 @@ class ShardOutput:
         task, original = self.work.task, item.sample
         self.n_done += 1
         sample = original.pick(task.keep.positions(original.fields))
+        if item.reuse.verdict and not item.verdict:
+            self.work.drop(item, item.reuse.verdict)
         if not (item.verdict or sample.fields or item.results):
             self.work.reject(item, None, "`keep` leaves it no field")
         if item.verdict:
@@ -58,8 +60,8 @@ class ShardOutput:
             digest, index = self._tar[1].finish()
             self._tar[0].sync()
             store.write_index(stem, index, digest)
-        work.shard.check_unchanged()
-        for key, constants in work.constants.items():
+        work.input.file.check_unchanged()
+        for key, constants in work.tally.constants.items():
             store.write_constants(key, constants)
 
         store.ledger.forget(stem)
@@ -96,7 +98,7 @@ class ShardOutput:
                 self._kinds[field, "str" if field.endswith(".txt") else "json", None] += 1
 
     def _claim(self, field: str, step: str) -> None:
-        if field in self.work.task.keep and field.lower() in map(str.lower, self.work.index.fields):
+        if field in self.work.task.keep and field.lower() in map(str.lower, self.work.input.index.fields):
             raise field_exists_error(step, field, self.work.task.location)
         for taken, other in self._step_of_field.items():
             if taken.lower() == field.lower():
@@ -116,7 +118,7 @@ class ShardOutput:
         return Record(
             stem=task.location.stem,
             place=task.location.place,
-            source=FileIdentity(*work.shard.stamp, work.digest),
+            source=FileIdentity(*work.input.file.stamp, work.input.digest),
             output=output,
             steps=[
                 StepRecord(
@@ -129,7 +131,7 @@ class ShardOutput:
             n_samples=len(self._tar[1]) if self._tar else 0,
             n_filtered=outcomes["filtered"],
             n_rejected=outcomes["rejected"],
-            skipped=work.index.skipped,
+            skipped=work.input.index.skipped,
             fields=fields,
             finished_at=time.time(),
         )

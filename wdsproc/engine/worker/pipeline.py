@@ -1,109 +1,102 @@
-"""The one routine that processes shards. Every launcher calls it.
+"""The one routine that processes shards. Every launcher calls it. This file only connects its threads:
 
-    open and scan -> decode -> encode -> write -> publish
+    open and scan -> a stage for each step -> write -> publish
 
-Encoders run on the calling thread. The other stages run beside it, over bounded queues.
+Within a stage, a batch passes through four files:
+
+    decoding.py    the decoding threads turn samples into rows
+    stage.py       the stage's feeding thread gathers rows into a batch, and queues it
+    encoding.py    the device's thread, which all stages share, launches it
+    finishing.py   the stage's finishing thread waits for it, and serialises the results
 """
 
 import gc
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from queue import Empty, Queue
+from functools import partial
+from queue import Queue
 
-from wdsproc.engine.messages import Advanced, Failed, Fatal, Finished, Report, Task, WantsTask
-from wdsproc.engine.worker.encoding import Encoders
-from wdsproc.engine.worker.faults import describe_failure
+from wdsproc.engine.messages import Advanced, DeviceFailed, Failed, Fatal, Finished, Report, Task, WantsTask
+from wdsproc.engine.worker.encoding import DeviceThread
+from wdsproc.engine.worker.faults import DeviceError, describe_failure
+from wdsproc.engine.worker.finishing import Finisher
 from wdsproc.engine.worker.output import ShardOutput
 from wdsproc.engine.worker.shard_work import Chunk, ShardWork
-from wdsproc.engine.worker.stage import Chunks, Stage
+from wdsproc.engine.worker.stage import Stage, Threads
 from wdsproc.errors import WdsprocError
+from wdsproc.models.transfer import Device
 
-_CHUNK_SAMPLES = 32
 _GPU_SWITCH_SECONDS = 0.0005  # The thread that launches kernels must not wait 5 ms for its turn at each one.
-_ALLOCATIONS_BETWEEN_COLLECTIONS = 20_000  # At Python's default, a tenth of a light work goes on looking for cycles.
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 20_000  # At Python's default, a tenth of a light job goes on looking for cycles.
 _SECONDS_BETWEEN_REPORTS = 0.2
 
 
-def process_shards(tasks: Iterable[Task], n_steps: int, device: str, threads: int, report: Report) -> None:
-    """Each task ends in a `Finished` or a `Failed`. After a `Fatal`, the launcher must end the process."""
+def process_shards(tasks: Iterable[Task], n_steps: int, device: Device, n_threads: int, report: Report) -> None:
+    """Each task ends in a `Finished` or a `Failed`. After a `Fatal` or a `DeviceFailed`, the process must end."""
     gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
-    if device != "cpu":
+    if device.is_gpu:
         sys.setswitchinterval(_GPU_SWITCH_SECONDS)
-    pipeline = _Pipeline(report)
-    helpers = [
-        threading.Thread(target=pipeline.guard, args=(work,), daemon=True)
-        for work in (lambda: pipeline.open(tasks), pipeline.write, pipeline.publish)
-    ]
-    for helper in helpers:
-        helper.start()
-    pipeline.guard(lambda: pipeline.encode(n_steps, device, threads))
-    for helper in helpers:
-        helper.join()
+    with ThreadPoolExecutor(n_threads) as decoding, ThreadPoolExecutor(n_threads) as serialising:
+        threads = Threads(DeviceThread(device), decoding, serialising, n_threads)
+        _Pipeline(threads, report).start(tasks, n_steps)
+        threads.device.serve()
 
 
 class _Pipeline:
     """None in a queue means that no more will come."""
 
-    def __init__(self, report: Report) -> None:
-        self._report = report
+    def __init__(self, threads: Threads, report: Report) -> None:
+        self._threads, self._report = threads, report
         self._opened: Queue[ShardWork | None] = Queue(1)
-        self._encoded: Queue[Chunk | None] = Queue(2)
         self._written: Queue[ShardOutput | None] = Queue(1)
 
-    def guard(self, work: Callable[[], None]) -> None:
-        try:
-            work()
-        except Exception as error:
-            self._report(Fatal(error if isinstance(error, WdsprocError) else WdsprocError(describe_failure(error))))
+    def start(self, tasks: Iterable[Task], n_steps: int) -> None:
+        self._start_thread(partial(self._open, tasks))
+        chunks = self._read()
+        for position in range(n_steps):
+            stage = Stage(position, self._threads, self._report)
+            finished: Queue[Chunk | None] = Queue(self._threads.queue_length)
+            pass_on = partial(_pass_to_writer, finished) if position == n_steps - 1 else finished.put
+            self._start_thread(partial(stage.feed, chunks))
+            self._start_thread(Finisher(stage, pass_on).run)
+            chunks = iter(finished.get, None)
+        self._start_thread(partial(self._write, chunks))
+        self._start_thread(self._publish)
 
-    def open(self, tasks: Iterable[Task]) -> None:
+    def _start_thread(self, function: Callable[[], None]) -> None:
+        def guarded() -> None:
+            try:
+                function()
+            except DeviceError as error:
+                self._report(DeviceFailed(error.task, error.message))
+            except Exception as error:
+                self._report(Fatal(error if isinstance(error, WdsprocError) else WdsprocError(describe_failure(error))))
+            else:
+                return
+            self._threads.device.stop()
+
+        threading.Thread(target=guarded, daemon=True).start()
+
+    def _open(self, tasks: Iterable[Task]) -> None:
         for task in tasks:
-            work = ShardWork(task)
-            work.open()
-            self._opened.put(work)
+            self._opened.put(ShardWork.open(task))
         self._opened.put(None)
 
-    def encode(self, n_steps: int, device: str, n_decoders: int) -> None:
-        encoders = Encoders(device, self._report)
-        with ThreadPoolExecutor(min(n_decoders, 2)) as reader, ThreadPoolExecutor(n_decoders) as decoders:
-            chunks = self._samples()
-            for position in range(n_steps):
-                chunks = Stage(position, encoders, reader, decoders if n_decoders > 1 else None).run(chunks)
-            for chunk in filter(None, chunks):
-                with chunk.work.timed("wait for output"):
-                    self._encoded.put(chunk)
-        self._encoded.put(None)
-
-    def _samples(self) -> Chunks:
-        while True:
-            waited = 0.0
-            try:
-                work = self._opened.get_nowait()
-            except Empty:
-                yield None
-                started = time.perf_counter()
-                work = self._opened.get()
-                waited = time.perf_counter() - started
-            if work is None:
-                return
-            work.seconds["wait for input"] += waited
+    def _read(self) -> Iterator[Chunk]:
+        while work := self._opened.get():
             self._report(WantsTask())
-            start = 0
-            while not work.error and start + _CHUNK_SAMPLES < work.n_samples:
-                yield Chunk(work, [work.item(position) for position in range(start, start + _CHUNK_SAMPLES)], False)
-                start += _CHUNK_SAMPLES
-            yield Chunk(work, [] if work.error else [work.item(at) for at in range(start, work.n_samples)], True)
+            yield from work.chunks()
 
-    def write(self) -> None:
+    def _write(self, chunks: Iterator[Chunk]) -> None:
         output, reported = None, 0.0
-        while chunk := self._encoded.get():
+        for chunk in chunks:
             work = chunk.work
             output = output or ShardOutput(work)
-            if not work.error:
-                with work.working("write"):
+            if not work.tally.error:
+                with work.tally.working("write"):
                     for item in chunk.items:
                         output.add(item)
                 if time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
@@ -114,21 +107,30 @@ class _Pipeline:
                 output = None
         self._written.put(None)
 
-    def publish(self) -> None:
+    def _publish(self) -> None:
         while output := self._written.get():
-            self._report(_publish(output))
+            self._report(_published(output))
             del output  # It holds the shard's indexes, and the next one may be long in coming.
+        self._threads.device.stop()
 
 
-def _publish(output: ShardOutput) -> Finished | Failed:
-    work = output.work
-    if not work.error:
-        with work.working("publish"):
+def _pass_to_writer(finished: Queue[Chunk | None], chunk: Chunk | None) -> None:
+    if chunk is None:
+        finished.put(None)
+        return
+    with chunk.work.tally.timed("wait for output"):
+        finished.put(chunk)
+
+
+def _published(output: ShardOutput) -> Finished | Failed:
+    work, tally = output.work, output.work.tally
+    if not tally.error:
+        with tally.working("publish"):
             record, stamp = output.publish()
     output.close()
-    work.close()
-    if work.error:
-        return Failed(work.task.number, work.error)
-    return Finished(
-        work.task.number, record, stamp, len(work.index), dict(work.encoded), dict(work.seconds), work.began_at
-    )
+    if work.opened:
+        work.opened.file.close()
+    if tally.error:
+        return Failed(work.task.number, tally.error)
+    n_in_shard, encoded, seconds = len(work.input.index), dict(tally.encoded), dict(tally.seconds)
+    return Finished(work.task.number, record, stamp, n_in_shard, encoded, seconds, tally.began_at)

@@ -1,40 +1,34 @@
-"""One shard on its way through a worker."""
+"""What travels through a worker: samples, in chunks, each with the shard that it belongs to."""
 
-import threading
-import time
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 from wdsproc.engine.messages import Task
 from wdsproc.engine.recipe.fingerprints import ResolvedStep
-from wdsproc.engine.worker.faults import describe_failure
-from wdsproc.engine.worker.reuse import Previous
-from wdsproc.errors import SampleError, ShardError, is_disk_full, redact
+from wdsproc.engine.worker.reuse import OldOutput, Reuse
+from wdsproc.engine.worker.tally import Tally
+from wdsproc.errors import redact
 from wdsproc.format.dataset.records import Note
 from wdsproc.format.dataset.shard import OpenShard
 from wdsproc.format.samples.sample import Sample, repeated_field
 from wdsproc.format.tar.index import ShardIndex
 
+_CHUNK_SAMPLES = 64
+
 
 @dataclass(slots=True)
 class Item:
-    """A sample, and what the steps have made of it so far."""
+    """A sample, and what the steps have made of it so far. Only one thread at a time changes it."""
 
     sample: Sample
-    results: dict[str, Sample] = field(default_factory=dict)  # By step name.
-    counts: dict[str, dict[str, float]] = field(default_factory=dict)  # By step name.
+    reuse: Reuse
+    results: dict[str, Sample] = field(default_factory=dict)  # By step name, whether reused or new.
+    counts: dict[str, dict[str, float]] = field(default_factory=dict)
     verdict: Note | None = None  # Why it is left out.
-    # An old rejection that still holds, unless one of the `untried` steps before it drops the sample first.
-    awaited: Note | None = None
-    untried: Collection[str] = ()
+    nbytes: int = 0  # Of its new results, which are in memory until it is written.
 
     def needs(self, step: ResolvedStep) -> bool:
-        return (
-            self.verdict is None and step.name not in self.results and (not self.awaited or step.name in self.untried)
-        )
+        return self.verdict is None and step.name in self.reuse.needs
 
     def seen_by(self, step: ResolvedStep) -> Sample:
         """The input's fields and the earlier results. A result hides an input field of its name."""
@@ -44,105 +38,82 @@ class Item:
         return seen
 
 
-@dataclass
-class Chunk:
-    """Consecutive samples of one shard."""
-
-    work: "ShardWork"
-    items: list[Item]
-    is_last: bool
-
-
-class ShardWork:
-    """Once `error` is set, every stage passes the shard's chunks along without working on them."""
-
-    shard: OpenShard
+@dataclass(frozen=True)
+class InputShard:
+    file: OpenShard
     index: ShardIndex
     digest: str
+    old_output: OldOutput | None
 
-    def __init__(self, task: Task) -> None:
-        self.task, self.began_at = task, time.time()
-        self.error: str | None = None
-        self.encoded = Counter[str]()
-        self.constants: dict[str, dict[str, Any]] = {}  # By step key.
-        self.seconds = defaultdict[str, float](float)
-        self._clock_lock = threading.Lock()
-        self._previous: Previous | None = None
-        self._rejected: list[Note] = []
+    @classmethod
+    def open(cls, task: Task) -> "InputShard":
+        file = OpenShard(task.location, task.store.folder.scratch)
+        try:
+            index, digest, old_output = file.scan(), file.digest(), None
+            if task.previous and task.previous.source.digest == digest:
+                old_output = OldOutput(task.store, task.previous, task.steps)
+        except BaseException:
+            file.close()
+            raise
+        return cls(file, index, digest, old_output)
 
-    def open(self) -> None:
-        task = self.task
-        with self.working("read"):
-            self.shard = OpenShard(task.location, task.store.folder.scratch)
-            self.index = self.shard.scan()
-            self.digest = self.shard.digest()
-            if task.previous and task.previous.source.digest == self.digest:
-                self._previous = Previous(task.store, task.previous, task.steps)
 
-    def close(self) -> None:
-        self._previous = None
-        if hasattr(self, "shard"):
-            self.shard.close()
+@dataclass(frozen=True)
+class ShardWork:
+    """One shard on its way through a worker. Only its tally changes."""
+
+    task: Task
+    tally: Tally
+    opened: InputShard | None  # None if it could not be read, which the tally explains.
+
+    @classmethod
+    def open(cls, task: Task) -> "ShardWork":
+        tally, opened = Tally(), None
+        with tally.working("read"):
+            opened = InputShard.open(task)
+        return cls(task, tally, opened)
+
+    @property
+    def input(self) -> InputShard:
+        assert self.opened is not None
+        return self.opened
 
     @property
     def n_samples(self) -> int:
-        return min(len(self.index), self.task.first or len(self.index))
+        count = len(self.opened.index) if self.opened else 0
+        return min(count, self.task.first or count)
 
-    def item(self, position: int) -> Item:
-        item = Item(self.index.sample(position, self.shard.source))
-        if repeated := repeated_field(item.sample.fields):
-            self.reject(item, None, SampleError(f"the field {repeated} occurs twice"))
-        elif self._previous:
-            item.results = self._previous.results(item.sample.key)
-            for step in self.task.steps:
-                note = self._previous.note(item.sample.key, step)
-                if note and note.outcome != "counted":
-                    note = replace(note, step=step.name)
-                    if note.outcome == "rejected" and (untried := self._previous.untried_before(step)):
-                        item.awaited, item.untried = note, untried
-                    else:
-                        self.drop(item, note)
-                    break
-                if note and step.name in item.results:
-                    item.counts[step.name] = note.counts
-        return item
+    def chunks(self) -> Iterator["Chunk"]:
+        """The samples in order. The last chunk is empty, and comes early if the shard fails."""
+        for start in range(0, self.n_samples, _CHUNK_SAMPLES):
+            if self.tally.error:
+                break
+            positions = range(start, min(start + _CHUNK_SAMPLES, self.n_samples))
+            yield Chunk(self, [self._item(position) for position in positions])
+        yield Chunk(self, [], is_last=True)
 
     def reject(self, item: Item, step: ResolvedStep | None, reason: object, traceback: str = "") -> None:
-        name, key = (step.name, step.fingerprint) if step else (None, None)
-        self.drop(item, Note(item.sample.key, "rejected", name, key, redact(str(reason)), redact(traceback)))
+        name, fingerprint = (step.name, step.fingerprint) if step else (None, None)
+        self.drop(item, Note(item.sample.key, "rejected", name, fingerprint, redact(str(reason)), redact(traceback)))
 
     def drop(self, item: Item, verdict: Note) -> None:
         item.verdict = verdict
-        if verdict.outcome != "rejected":
-            return
-        self._rejected.append(verdict)
-        allowed = self.task.max_rejects.allowed(len(self.index))
-        if len(self._rejected) > allowed:
-            first = self._rejected[0]
-            self.fail(
-                f"more than {allowed:,} of its {len(self.index):,} samples were rejected "
-                f"(max_rejects: {self.task.max_rejects.text}). The first was {first}\n{first.traceback}".rstrip()
-            )
+        if verdict.outcome == "rejected":
+            self.tally.count_rejection(verdict, self.task.max_rejects, len(self.input.index))
 
-    def fail(self, message: str) -> None:
-        self.error = self.error or message
+    def _item(self, position: int) -> Item:
+        sample, old_output = self.input.index.sample(position, self.input.file.source), self.input.old_output
+        reuse = old_output.reuse_for(sample.key) if old_output else Reuse({step.name for step in self.task.steps})
+        item = Item(sample, reuse, dict(reuse.results), dict(reuse.counts))
+        if repeated := repeated_field(sample.fields):
+            self.reject(item, None, f"the field {repeated} occurs twice")
+        return item
 
-    @contextmanager
-    def timed(self, stage: str) -> Iterator[None]:
-        started = time.perf_counter()
-        try:
-            yield
-        finally:
-            with self._clock_lock:
-                self.seconds[stage] += time.perf_counter() - started
 
-    @contextmanager
-    def working(self, stage: str) -> Iterator[None]:
-        """Time a piece of work, and let what is wrong with this shard's files fail this shard alone."""
-        try:
-            with self.timed(stage):
-                yield
-        except (ShardError, OSError, MemoryError) as error:
-            if is_disk_full(error):
-                raise
-            self.fail(describe_failure(error))
+@dataclass(frozen=True)
+class Chunk:
+    """Consecutive samples of one shard."""
+
+    work: ShardWork
+    items: list[Item]
+    is_last: bool = False

@@ -1,113 +1,166 @@
-"""One step as a stage: while its encoder works on one window of samples, threads decode the next ones."""
+"""One step as a stage of the pipeline: gather decoded rows into batches, and queue them for the device.
+
+A sample is held until all of its rows have been queued, and then follows its last batch to the finishing thread.
+The queue to that thread is short, so a slow device or disk holds up decoding, and nothing piles up.
+"""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import Executor, Future
-from dataclasses import dataclass, field
-from functools import lru_cache
+from dataclasses import dataclass
+from queue import Queue
 
-from wdsproc.engine.worker.decoding import Batch, decode_batch
-from wdsproc.engine.worker.encoding import Encoders
+from wdsproc.engine.messages import Report
+from wdsproc.engine.worker.decoding import Decoder, StagedSample
+from wdsproc.engine.worker.encoding import DeviceThread, Launch, LoadedStep
 from wdsproc.engine.worker.shard_work import Chunk, Item, ShardWork
-from wdsproc.format.samples import codecs, images
-from wdsproc.format.samples.selectors import Selector
+from wdsproc.steps.batching import Gatherer, Row
+from wdsproc.steps.encoder import Encoder
 
-# None in a stream of chunks means that the next shard is not open yet, so nothing should be held back.
-Chunks = Iterator[Chunk | None]
-
-_ESTIMATE_SLACK = 4  # What decodes to more than this many times a call's bytes waits for the next call.
-_WINDOWS_AHEAD, _AHEAD_BYTES = 2, 256 << 20
-_WINDOW_SAMPLES = 8192  # With those that need nothing from this step.
-_IMAGE_EXPANSION = 20
+# When more than this is held behind a batch that is not full, that batch goes to the device as it is.
+_HELD_SAMPLES, _CPU_HELD_BYTES, _GPU_HELD_BYTES = 8192, 64 << 20, 1 << 30
+_SAMPLES_WITHOUT_BATCH = 256  # Samples that need no batch are passed on so many at a time.
 
 
-@dataclass
-class _Window:
-    chunk: Chunk
-    todo: list[Item] = field(default_factory=list)
-    nbytes: int = 0
-    batch: Future[Batch] | None = None
+@dataclass(frozen=True)
+class Threads:
+    """What a worker's stages share."""
+
+    device: DeviceThread
+    decoding: Executor
+    serialising: Executor
+    count: int  # In each of the two pools.
+
+    @property
+    def queue_length(self) -> int:
+        """A GPU gets more slack, because it must never run dry."""
+        return 2 if self.device.is_gpu else 1
+
+
+@dataclass(frozen=True)
+class Queued:
+    """A batch on its way through the device, if there is one, and the samples that are complete after it."""
+
+    work: ShardWork
+    loaded: LoadedStep | None
+    launches: Future[list[Launch]] | None
+    samples: deque[StagedSample]
+    is_last: bool
 
 
 class Stage:
-    """Where a window ends depends on the shard alone, so the number of workers changes no batch."""
+    def __init__(self, position: int, threads: Threads, report: Report) -> None:
+        self.position, self.threads, self._report = position, threads, report
+        self.queued: Queue[Queued | None] = Queue(threads.queue_length)
+        self._loaded: dict[str, LoadedStep] = {}  # By fingerprint.
 
-    def __init__(self, position: int, encoders: Encoders, reader: Executor, decoders: Executor | None) -> None:
-        self._position, self._encoders, self._reader, self._decoders = position, encoders, reader, decoders
-
-    def run(self, chunks: Chunks) -> Chunks:
-        ahead: deque[_Window] = deque()
-        for window in self._windows(chunks):
-            if window:
-                window.batch = self._decode(window.chunk.work, window.todo)
-                ahead.append(window)
-            # A later stage could look into the next shard only by making the earlier ones encode it first.
-            drain = window is None or (window.chunk.is_last and self._position > 0)
-            while ahead and (drain or not ahead[0].todo or self._is_far_enough(ahead)):
-                yield self._encode(ahead.popleft())
-            if window is None:
-                yield None
-        while ahead:
-            yield self._encode(ahead.popleft())
-
-    def _is_far_enough(self, ahead: deque[_Window]) -> bool:
-        return len(ahead) > _WINDOWS_AHEAD or (len(ahead) > 1 and sum(window.nbytes for window in ahead) > _AHEAD_BYTES)
-
-    def _windows(self, chunks: Chunks) -> Iterator[_Window | None]:
-        window = None
+    def feed(self, chunks: Iterator[Chunk]) -> None:
+        """A batch never spans shards, so it does not matter which worker takes which shard."""
+        feeder = None
         for chunk in chunks:
-            if chunk is None:
-                yield None
-                continue
-            work = chunk.work
-            step = work.task.steps[self._position]
-            selectors, most_samples = step.step.selectors, self._encoders.samples_per_call(step)
-            most_bytes = self._encoders.bytes_per_call(step)
-            window = window or _Window(Chunk(work, [], False))
-            for item in chunk.items if not work.error else ():
-                if len(window.todo) >= most_samples or window.nbytes >= most_bytes:
-                    yield window
-                    window = _Window(Chunk(work, [], False))
-                window.chunk.items.append(item)
-                if item.awaited and item.awaited.step == step.name and not item.verdict:
-                    work.drop(item, item.awaited)
-                if item.needs(step):
-                    window.todo.append(item)
-                    window.nbytes += _estimate_bytes(item, selectors)
-            is_full = len(window.todo) >= most_samples or len(window.chunk.items) >= _WINDOW_SAMPLES
-            if chunk.is_last or is_full or not window.todo:
-                window.chunk.is_last = chunk.is_last
-                yield window
-                window = None
+            feeder = feeder or _ShardFeeder(self, chunk.work)
+            feeder.add(chunk.items)
+            if chunk.is_last:
+                feeder.close()
+                feeder = None
+        self.queued.put(None)
 
-    def _decode(self, work: ShardWork, items: Sequence[Item]) -> Future[Batch] | None:
-        if work.error or not items:
-            return None
-        step = work.task.steps[self._position]
-        most_bytes = _ESTIMATE_SLACK * self._encoders.bytes_per_call(step)
-        return self._reader.submit(decode_batch, work, step, items, most_bytes, self._decoders)
-
-    def _encode(self, window: _Window) -> Chunk:
-        work = window.chunk.work
-        while window.batch:
-            with work.timed("wait for input"):
-                batch = window.batch.result()
-            window.batch = self._decode(work, batch.rest)
-            self._encoders.encode(work, work.task.steps[self._position], batch)
-        return window.chunk
+    def load(self, work: ShardWork) -> LoadedStep:
+        """An encoder is loaded once, when the first sample needs it."""
+        step = work.task.steps[self.position]
+        if step.fingerprint not in self._loaded:
+            thread = self.threads.device
+            loading = thread.submit(LoadedStep.load, work, step, thread.device, self._report)
+            self._loaded[step.fingerprint] = loading.result()
+        work.tally.constants[step.fingerprint] = self._loaded[step.fingerprint].constants
+        return self._loaded[step.fingerprint]
 
 
-def _estimate_bytes(item: Item, selectors: Sequence[Selector]) -> int:
-    """What the sample will hold in memory: its decoded fields, and the earlier steps' results."""
-    nbytes = sum(result.size for result in item.results.values())
-    sample = item.sample
-    for selector in selectors:
-        if positions := selector.positions(sample.fields):
-            stored = sample.sizes[positions[0]] * len(positions)
-            nbytes += stored * _expansion(sample.fields[positions[0]])
-    return nbytes
+class _ShardFeeder:
+    def __init__(self, stage: Stage, work: ShardWork) -> None:
+        self._stage, self._work, threads = stage, work, stage.threads
+        self._decoder = Decoder(work, work.task.steps[stage.position], self._encoder, threads.decoding, threads.count)
+        self._most_held_bytes = _GPU_HELD_BYTES if threads.device.is_gpu else _CPU_HELD_BYTES
+        self._loaded: LoadedStep | None = None
+        self._gatherer: Gatherer | None = None
+        self._held: deque[StagedSample] = deque()
+        self._n_held_rows, self._earlier_result_bytes = 0, 0
+
+    def add(self, items: list[Item]) -> None:
+        unread = iter(items)
+        while not self._work.tally.error and (samples := self._decoder.add(unread)):
+            self._held += samples
+            self._earlier_result_bytes += sum(sample.item.nbytes for sample in samples)
+            while self._decoder.is_far_enough:
+                self._gather()
+            while self._holds_too_much() and not self._work.tally.error:
+                self._move_oldest_on()
+            if len(self._held) >= _SAMPLES_WITHOUT_BATCH and _is_complete(self._held[0]):
+                self._queue(None)
+
+    def close(self) -> None:
+        """This does not wait for the device, so the next shard is decoded while the last batches are computed."""
+        while not self._decoder.is_idle:
+            self._gather()
+        batches = self._gatherer.take_all() if self._gatherer else []
+        for rows in batches[:-1]:
+            self._queue(rows)
+        self._queue(batches[-1] if batches else None, is_last=True)
+
+    def _encoder(self) -> Encoder:
+        if self._loaded is None:
+            self._loaded = self._stage.load(self._work)
+            self._gatherer = Gatherer(self._loaded.batch_size)
+        return self._loaded.encoder
+
+    def _gather(self) -> None:
+        for sample, rows in self._decoder.next_pieces():
+            assert self._gatherer
+            batches = []
+            for row in rows:
+                if not row.is_taken:
+                    row.owner = sample.item
+                    sample.n_own_rows += 1
+                    self._n_held_rows += 1
+                    batches += self._gatherer.add(row)
+            for batch in batches:
+                self._queue(batch)
+
+    def _queue(self, rows: list[Row] | None, is_last: bool = False) -> None:
+        loaded, launches = self._loaded, None
+        if rows and loaded:
+            with self._work.tally.timed("decode"):
+                batch = loaded.encoder.collate(rows)
+            launches = self._stage.threads.device.submit(loaded.launch, self._work, rows, batch)
+            del batch  # The queue below may be full for a long time.
+            for row in rows:
+                row.is_waiting = False
+        complete: deque[StagedSample] = deque()
+        while self._held and (is_last or _is_complete(self._held[0])):
+            complete.append(sample := self._held.popleft())
+            self._n_held_rows -= sample.n_own_rows
+            self._earlier_result_bytes -= sample.item.nbytes
+        self._stage.queued.put(Queued(self._work, loaded, launches, complete, is_last))
+
+    def _holds_too_much(self) -> bool:
+        """Samples leave in order, so a rare shape or a long video holds up the results of all that follow it."""
+        nbytes, most_samples = self._earlier_result_bytes, _HELD_SAMPLES
+        if self._loaded and self._gatherer and self._held:
+            if self._loaded.batch_size.is_exact:
+                nbytes, most_samples = 0, most_samples + self._loaded.batch_size.full
+            n_computed = self._n_held_rows - self._gatherer.n_waiting - self._held[0].n_own_rows
+            nbytes += max(0, n_computed) * self._loaded.row_output_bytes
+        return len(self._held) > most_samples or nbytes > self._most_held_bytes
+
+    def _move_oldest_on(self) -> None:
+        if not self._held[0].is_decoded:
+            self._gather()
+        elif _is_complete(self._held[0]):
+            self._queue(None)
+        elif self._gatherer:
+            for rows in self._gatherer.take_oldest():
+                self._queue(rows)
 
 
-@lru_cache(maxsize=256)
-def _expansion(field: str) -> int:
-    return _IMAGE_EXPANSION if codecs.extension(field) in images.EXTENSIONS else 1
+def _is_complete(sample: StagedSample) -> bool:
+    return sample.is_decoded and not any(row.is_waiting for row in reversed(sample.rows))

@@ -8,6 +8,8 @@ import numpy as np
 from wdsproc.errors import SampleError
 from wdsproc.format.samples.arrays import encode_npy
 
+_FEW_NUMBERS = 4096
+
 
 def to_members(name: str, outputs: dict[str, Any], dtype: str) -> dict[str, bytes]:
     """By field: `<name>.npy` for the main output, `<name>_<output>.npy` for the others; `.txt` and `.json` likewise."""
@@ -48,8 +50,19 @@ def _storable(value: Any, dtype: str) -> np.ndarray:
     # JAX's bfloat16 and float8 are not among NumPy's own kinds.
     if array.dtype.kind not in "fc" and "float" not in array.dtype.name:
         raise SampleError(f"the result is {value!r:.60}. Return an array, a number, a string or a dict")
+    if array.dtype.kind == "c":
+        return _finite(array)
+    if array.dtype.kind == "f" and array.dtype.itemsize > 2 and array.size > _FEW_NUMBERS:
+        # The extremes show any NaN, infinity or overflow, in a tenth of the time that testing float16 takes.
+        _finite(np.array([array.min(), array.max()]), dtype)
+        return array.astype(dtype, copy=False)
+    return _finite(array, dtype)
+
+
+def _finite(array: np.ndarray, dtype: str | None = None) -> np.ndarray:
+    """The array in this dtype, if all of its values are finite there."""
     stored = array
-    if array.dtype != dtype and array.dtype.kind != "c":
+    if dtype and array.dtype != dtype:
         with np.errstate(over="ignore"):
             stored = array.astype(dtype)
     if not np.isfinite(stored).all():

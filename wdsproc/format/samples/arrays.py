@@ -43,7 +43,8 @@ def describe_npy(beginning: bytes) -> tuple[str, tuple[int, ...], int]:
 
 
 def encode_npy(array: np.ndarray) -> bytes:
-    return npy_header(array.dtype, array.shape) + array.tobytes()
+    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data  # `tobytes` would make one more copy.
+    return b"".join([npy_header(array.dtype, array.shape), data])
 
 
 def _header_length(data: bytes) -> int:

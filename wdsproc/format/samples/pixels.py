@@ -1,10 +1,7 @@
-"""Decode the images of a whole batch into one buffer, so that nobody has to stack them afterwards."""
+"""Images whose size is known before they are decoded, so that the caller can say when and where that happens."""
 
 import math
-from collections.abc import Sequence
-from concurrent.futures import Executor
-from itertools import accumulate
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -12,8 +9,6 @@ from wdsproc.errors import SampleError
 from wdsproc.format.samples import codecs
 from wdsproc.format.samples.images import EncodedImage
 from wdsproc.format.storage import limits
-
-_BYTES_PER_SHARE = 2 << 20
 
 
 class PendingPixels:
@@ -42,6 +37,13 @@ class PendingPixels:
             self._decode_frame(number, frame)
         return pixels
 
+    def frames(self) -> Iterator[np.ndarray]:
+        """Each image (H, W, 3), decoded only when it is asked for."""
+        for number in range(len(self._images)):
+            frame = np.empty(self.shape[-3:], np.uint8)
+            self._decode_frame(number, frame)
+            yield frame
+
     def decode_channels_first(self, buffer: np.ndarray | None = None) -> np.ndarray:
         """The pixels as (3, H, W) or (T, 3, H, W), in `buffer` if one of `nbytes` is given."""
         height, width, _ = self.shape[-3:]
@@ -60,38 +62,3 @@ class PendingPixels:
             self._images[number].decode_into(frame)
         except Exception as error:
             raise codecs.as_sample_error(self._fields[number], error) from None
-
-
-def decode_together(values: Sequence[Any], pool: Executor | None = None) -> list[Any]:
-    """The values, with pending pixels decoded back to back. One that fails becomes its `SampleError`."""
-    decoded = list(values)
-    places = [place for place, value in enumerate(values) if isinstance(value, PendingPixels)]
-    ends = list(accumulate(values[place].nbytes for place in places))
-    buffer = np.empty(ends[-1] if ends else 0, np.uint8)
-
-    def decode(share: Sequence[tuple[int, int]]) -> None:
-        for place, end in share:
-            try:
-                decoded[place] = values[place].decode(buffer[end - values[place].nbytes : end])
-            except SampleError as error:
-                decoded[place] = error
-
-    work = list(zip(places, ends, strict=True))
-    step = max(1, len(work) * _BYTES_PER_SHARE // max(1, len(buffer)))
-    list((pool.map if pool else map)(decode, (work[start : start + step] for start in range(0, len(work), step))))
-    return decoded
-
-
-def concatenate(arrays: Sequence[np.ndarray]) -> np.ndarray:
-    """`np.concatenate`, without the copy when the arrays already lie back to back in one buffer."""
-    first, buffer = arrays[0], arrays[0].base
-    if not (isinstance(buffer, np.ndarray) and buffer.flags.c_contiguous):
-        return np.concatenate(arrays)
-    start = end = first.ctypes.data
-    for array in arrays:
-        alike = array.dtype == first.dtype and array.shape[1:] == first.shape[1:] and array.flags.c_contiguous
-        if not alike or array.base is not buffer or array.ctypes.data != end:
-            return np.concatenate(arrays)
-        end += array.nbytes
-    shape = (sum(map(len, arrays)), *first.shape[1:])
-    return np.ndarray(shape, first.dtype, buffer, start - buffer.ctypes.data)

@@ -19,7 +19,7 @@ EXTENSIONS = frozenset(["mp4", "m4v", "mov", "webm", "mkv", "avi", "gif"])
 # Left to itself FFmpeg takes a playlist for a video, and opens whatever that names.
 _CONTAINERS = {"format_whitelist": "mov,matroska,avi,gif", "protocol_whitelist": "none"}
 _DURATION_SLACK = 0.5
-_PIECE_BYTES = 64 << 20
+_DECODER_BYTES = 8 << 20  # A guess at what an open decoder holds.
 
 
 def video_frames(file: IO[bytes], start: float = 0.0) -> Generator["VideoFrame"]:
@@ -55,26 +55,28 @@ def video_frames(file: IO[bytes], start: float = 0.0) -> Generator["VideoFrame"]
         raise SampleError(f"not a video, or a damaged one ({error.strerror})") from None
 
 
-def video_pieces(file: IO[bytes], stride: int, most_frames: int) -> Iterator[np.ndarray]:
-    """Frames 0, s, 2s, ... as uint8 (N, H, W, 3), a few at a time."""
-    piece: list[np.ndarray] = []
-    shape = None
-    for pixels in map(to_rgb, islice(video_frames(file), 0, None, stride)):
-        if pixels.shape != (shape := shape or pixels.shape):
-            raise SampleError("the video's frames differ in size")
-        piece.append(pixels)
-        if len(piece) == most_frames or (len(piece) + 1) * pixels.nbytes > _PIECE_BYTES:
-            yield np.stack(piece)
-            piece = []
-    if shape is None:
-        raise SampleError("the video has no frames")
-    if piece:
-        yield np.stack(piece)
+class PendingVideo:
+    """A video file in memory, of which frames 0, s, 2s, ... are wanted."""
+
+    def __init__(self, data: bytes, stride: int = 1) -> None:
+        self._data, self._stride = data, stride
+        self.nbytes = len(data) + _DECODER_BYTES
+
+    def frames(self) -> Iterator[np.ndarray]:
+        """uint8 (H, W, 3), one at a time."""
+        shape = None
+        for frame in islice(video_frames(io.BytesIO(self._data)), 0, None, self._stride):
+            pixels = to_rgb(frame)
+            if pixels.shape != (shape := shape or pixels.shape):
+                raise SampleError("the video's frames differ in size")
+            yield pixels
+        if shape is None:
+            raise SampleError("the video has no frames")
 
 
 def to_rgb(frame: "VideoFrame") -> np.ndarray:
     """uint8 (H, W, 3). As with images, a recorded rotation is not applied."""
-    return frame.to_ndarray(format="rgb24")
+    return frame.to_ndarray(format="rgb24", threads=1)
 
 
 def _is_cut(file: IO[bytes], stream: "VideoStream", n_packets: int, end: float) -> bool:

@@ -1,8 +1,7 @@
 """Step `motion`: a clip (T, 272) to the causal TAE's latents, with the end latent as a last row."""
 
-from collections.abc import Iterator, Sequence
-from itertools import chain
-from typing import Annotated, Any, ClassVar, Literal, Self
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 import xxhash
@@ -11,12 +10,15 @@ from pydantic import Field, StrictBool
 from wdsproc.errors import SampleError, UsageError
 from wdsproc.format.samples.selectors import KEY, Selector
 from wdsproc.models.motion import WIDTH, wrong_width
-from wdsproc.steps.base import Count, Encoder, Outcome, Result, Step, describe_value
-from wdsproc.steps.batching import batches_by_cost
+from wdsproc.models.transfer import Device, Download
+from wdsproc.steps.base import Count, Step, describe_value
+from wdsproc.steps.batching import Padding, Row
+from wdsproc.steps.encoder import Encoder, Prepared, Result
 from wdsproc.steps.files import FileOption, local_file, pinned, read_array
 from wdsproc.steps.pins import Pins
 
-_FRAMES_PER_CLIP = 200  # A batch of longer clips holds fewer than `batch_size`.
+if TYPE_CHECKING:
+    import torch
 
 
 class MotionStep(Step):
@@ -56,18 +58,10 @@ class MotionStep(Step):
     def provenance(self, pins: Pins) -> dict[str, Any]:
         return super().provenance(pins) | {"weights_xxh3_128": pins.digest(local_file(self.checkpoint))}
 
-    def default_batch_size(self, device: str) -> int:
-        return 12 if device == "cpu" else 256
+    def default_batch_size(self, on_gpu: bool) -> int:
+        return 256 if on_gpu else 12
 
-    def samples_per_call(self, batch_size: int) -> int:
-        """Many batches, so that clips of like length can be put together."""
-        return max(batch_size, 1024)
-
-    @property
-    def bytes_per_call(self) -> float:
-        return 128 << 20
-
-    def load(self, device: str) -> Encoder:
+    def load(self, device: Device) -> Encoder:
         return _MotionEncoder(self, device)
 
     def _files(self) -> dict[str, str]:
@@ -76,12 +70,14 @@ class MotionStep(Step):
 
 
 class _MotionEncoder(Encoder):
-    def __init__(self, step: MotionStep, device: str) -> None:
-        from wdsproc.models.device import compiled, use_precision
+    padding = Padding(usual_length=200, rows_to_sort=1024, short_rows_factor=4)
+
+    def __init__(self, step: MotionStep, device: Device) -> None:
+        from wdsproc.models.device import compiled, dtype_named
         from wdsproc.models.tae import TaeEncoder, read_checkpoint
 
         super().__init__()
-        self._step, self._device, self._dtype = step, device, use_precision(str(step.precision))
+        self._step, self._device, self._dtype = step, device, dtype_named(str(step.precision))
         self._mean, self._std = map(_statistics, (step.mean, step.std))
         if not (self._std > 0).all():
             raise UsageError(f"{step.std} holds a value that is not above 0. Are `mean` and `std` swapped?")
@@ -90,29 +86,48 @@ class _MotionEncoder(Encoder):
         if self._tae.width != WIDTH:
             raise UsageError(f"its input {wrong_width(self._tae.width)}")
         self._end_rows = self._end_latent()
-        if (device, step.precision) != ("cpu", "float32"):
-            self._tae = TaeEncoder(read_checkpoint(path, device, self._dtype), step.dilation_growth)
+        if (device.name, step.precision) != ("cpu", "float32"):
+            self._tae = TaeEncoder(read_checkpoint(path, device.name, self._dtype), step.dilation_growth)
         self._encode_padded = compiled(self._tae, step.compile)
         self.constants = {"mean": self._mean, "std": self._std, "frames_per_latent": self._tae.frames_per_latent}
         if step.end_latent:
             self.constants["end_latent"] = self._end_rows[0][0].astype(step.dtype)
 
-    def __call__(self, columns: Sequence[list[Any]], batch_size: int) -> list[Outcome]:
-        clips, keys = columns
-        outcomes: list[Outcome] = list(map(self._problem, clips))
-        usable = [place for place, problem in enumerate(outcomes) if problem is None]
-        lengths = [len(clips[place]) for place in usable]
-        batches = batches_by_cost(lengths, 4 * batch_size, batch_size * _FRAMES_PER_CLIP)
-        groups = [[usable[number] for number in batch] for batch in batches]
-        encoded = self._encode([[clips[place] for place in group] for group in groups])
-        for place, (mu, logvar) in zip(chain.from_iterable(groups), encoded, strict=True):
-            outputs = {"": np.concatenate([self._latent(mu, logvar, keys[place]), self._end_rows[0]])}
-            if self._step.logvar:
-                outputs["logvar"] = np.concatenate([logvar, self._end_rows[1]])
-            outcomes[place] = Result(outputs)
-        return outcomes
+    def prepare_sample(self, values: Sequence[Any]) -> Prepared:
+        clip, key = values
+        self._check(clip)
+        normalised = ((clip - self._mean) / self._std).astype(np.float32)
+        return Prepared([Row(normalised, normalised.nbytes, length=len(clip))], key)
 
-    def _problem(self, clip: Any) -> SampleError | None:
+    def collate(self, rows: list[Row]) -> "torch.Tensor":
+        import torch
+
+        batch = self._device.host_buffer((max(row.length for row in rows), len(rows), WIDTH), torch.float32)
+        for column, row in zip(batch.numpy().swapaxes(0, 1), rows, strict=True):
+            column[: row.length], column[row.length :] = row.input, 0
+        return batch
+
+    def forward(self, batch: "torch.Tensor") -> Download:
+        import torch
+
+        from wdsproc.models.device import exact_inference
+
+        with exact_inference():
+            mu, logvar = self._encode_padded(self._device.upload(batch).to(self._dtype))
+            return self._device.download(torch.stack([mu, logvar]).float())
+
+    def collect(self, rows: list[Row], launched: Download) -> list[np.ndarray]:
+        both = launched.wait()
+        return [both[:, : row.length // self._tae.frames_per_latent, column] for column, row in enumerate(rows)]
+
+    def finish(self, outputs: list[np.ndarray], context: str) -> Result:
+        ((mu, logvar),) = outputs
+        result = Result({"": np.concatenate([self._latent(mu, logvar, context), self._end_rows[0]])})
+        if self._step.logvar:
+            result.outputs["logvar"] = np.concatenate([logvar, self._end_rows[1]])
+        return result
+
+    def _check(self, clip: Any) -> None:
         if not (isinstance(clip, np.ndarray) and clip.ndim == 2 and clip.dtype.kind in "iuf"):
             problem = f"is {describe_value(clip)}, not a clip (T, {WIDTH})"
         elif clip.shape[1] != WIDTH:
@@ -122,23 +137,8 @@ class _MotionEncoder(Encoder):
         elif not np.isfinite(clip).all():
             problem = "holds NaN or infinity"
         else:
-            return None
-        return SampleError(f"{self._step.sources[0]} {problem}")
-
-    def _encode(self, batches: list[list[np.ndarray]]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Every batch is under way before any result is fetched, so the device never waits for the next."""
-        from wdsproc.models.device import to_device, to_numpy
-
-        results = []
-        for clips in batches:
-            padded = np.zeros((max(map(len, clips)), len(clips), WIDTH), np.float32)
-            for column, clip in enumerate(clips):
-                padded[: len(clip), column] = (clip - self._mean) / self._std
-            results.append(self._encode_padded(to_device(padded, self._device).to(self._dtype)))
-        for clips, result in zip(batches, results, strict=True):
-            mu, logvar = (to_numpy(part.float()) for part in result)
-            lengths = (len(clip) // self._tae.frames_per_latent for clip in clips)
-            yield from ((mu[:length, column], logvar[:length, column]) for column, length in enumerate(lengths))
+            return
+        raise SampleError(f"{self._step.sources[0]} {problem}")
 
     def _latent(self, mu: np.ndarray, logvar: np.ndarray, key: str | None) -> np.ndarray:
         """The noise follows from the seed and the key alone. The end latent has no key."""

@@ -1,9 +1,9 @@
 """Step `neighbors`: for each frame, the mean of its nearest frame in each reference video."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 import numpy as np
 
@@ -14,11 +14,16 @@ from wdsproc.format.dataset.info import steps_selected
 from wdsproc.format.samples.selectors import KEY, Selector
 from wdsproc.format.storage.addresses import is_remote, resolved
 from wdsproc.models.trajectories import as_trajectory
-from wdsproc.steps.base import Count, Encoder, Outcome, Result, Step, Texts, Upstream
-from wdsproc.steps.batching import batches_by_cost
+from wdsproc.models.transfer import Device, Download
+from wdsproc.steps.base import Count, Step, Texts, Upstream
+from wdsproc.steps.batching import Row, batches_by_cost
+from wdsproc.steps.encoder import Encoder, Prepared, Result
 from wdsproc.steps.files import DatasetOption
 from wdsproc.steps.origins import require_same_model
 from wdsproc.steps.pins import Pins, digest_of_json
+
+if TYPE_CHECKING:
+    import torch
 
 _ROWS_PER_BLOCK = 8192
 
@@ -64,17 +69,18 @@ class NeighborsStep(Step):
         ]
         return super().identity(pins) | {"reference": digest_of_json(digests)}
 
-    def default_batch_size(self, device: str) -> int:
+    def default_batch_size(self, on_gpu: bool) -> int:
         return 64
 
-    def load(self, device: str) -> Encoder:
+    def load(self, device: Device) -> Encoder:
         return _NeighborsEncoder(self, device)
 
 
 class _NeighborsEncoder(Encoder):
-    def __init__(self, step: NeighborsStep, device: str) -> None:
+    def __init__(self, step: NeighborsStep, device: Device) -> None:
         from wdsproc.models.neighbors import NearestRows
 
+        self._device = device
         self._videos: list[np.ndarray] = []
         self._columns_of = defaultdict[str, list[int]](list)
         self.constants = {"videos": []}
@@ -87,25 +93,33 @@ class _NeighborsEncoder(Encoder):
             except SampleError as error:
                 raise UsageError(f"{where}: {error}") from None
         groups = batches_by_cost(list(map(len, self._videos)), _ROWS_PER_BLOCK, _ROWS_PER_BLOCK)
-        self._nearest = NearestRows(self._videos, groups, device)
+        self._nearest = NearestRows(self._videos, groups, device.name)
 
-    def __call__(self, columns: Sequence[list[Any]], batch_size: int) -> list[Outcome]:
-        values, keys = columns
-        outcomes: list[Outcome] = [None] * len(values)
-        usable = {}
-        for place, value in enumerate(values):
-            try:
-                usable[place] = as_trajectory(value, self._videos[0].shape[1])
-            except SampleError as error:
-                outcomes[place] = error
-        if usable:
-            ends = np.cumsum([len(rows) for rows in usable.values()])[:-1]
-            found = (np.split(part, ends) for part in self._nearest(np.concatenate(list(usable.values()))))
-            for (place, rows), mean, index in zip(usable.items(), *found, strict=True):
-                for column in self._own_columns(keys[place], rows):  # Also where a frame repeats an earlier one.
-                    index[:, column] = np.arange(len(rows))
-                outcomes[place] = Result({"": mean, "index": index})
-        return outcomes
+    def prepare_sample(self, values: Sequence[Any]) -> Prepared:
+        value, key = values
+        video = as_trajectory(value, self._videos[0].shape[1])
+        return Prepared([Row(video, video.nbytes, length=len(video))], self._own_columns(key, video))
+
+    def collate(self, rows: list[Row]) -> "torch.Tensor":
+        import torch
+
+        shape = sum(row.length for row in rows), self._videos[0].shape[1]
+        batch = self._device.host_buffer(shape, torch.float32)
+        np.concatenate([row.input for row in rows], out=batch.numpy(), casting="unsafe")
+        return batch
+
+    def forward(self, batch: "torch.Tensor") -> list[Download]:
+        return [self._device.download(found) for found in self._nearest(self._device.upload(batch))]
+
+    def collect(self, rows: list[Row], launched: list[Download]) -> Iterable[tuple[np.ndarray, ...]]:
+        ends = np.cumsum([row.length for row in rows])[:-1]
+        return zip(*(np.split(download.wait(), ends) for download in launched), strict=True)
+
+    def finish(self, outputs: list[Any], context: list[int]) -> Result:
+        ((mean, index),) = outputs
+        for column in context:  # A video is its own neighbour, also where a frame repeats an earlier one.
+            index[:, column] = np.arange(len(index))
+        return Result({"": mean, "index": index})
 
     def _own_columns(self, key: str, rows: np.ndarray) -> list[int]:
         """Keys repeat across splits, so the values must agree too."""

@@ -6,10 +6,11 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import PrivateAttr
 
-from wdsproc.errors import SampleError
 from wdsproc.format.goal_files import StoredGoal
 from wdsproc.models.trajectories import Reward
-from wdsproc.steps.base import Encoder, Outcome, Result, Step, Upstream
+from wdsproc.models.transfer import Device
+from wdsproc.steps.base import Step, Upstream
+from wdsproc.steps.encoder import Encoder, Outcome, Result
 from wdsproc.steps.files import FileOption
 from wdsproc.steps.origins import require_same_model
 from wdsproc.steps.pins import Pins, digest_of_json
@@ -31,10 +32,7 @@ class RewardStep(Step):
     def identity(self, pins: Pins) -> dict[str, Any]:
         return super().identity(pins) | {"goal": digest_of_json(self._constants())}
 
-    def default_batch_size(self, device: str) -> int:
-        return 256
-
-    def load(self, device: str) -> Encoder:
+    def load(self, device: Device) -> Encoder:
         return _RewardEncoder(self._reward, self._constants())
 
     def _constants(self) -> dict[str, Any]:
@@ -45,11 +43,5 @@ class _RewardEncoder(Encoder):
     def __init__(self, reward: Reward, constants: dict[str, Any]) -> None:
         self._reward, self.constants = reward, constants
 
-    def __call__(self, columns: Sequence[list[Any]], batch_size: int) -> list[Outcome]:
-        return list(map(self._outcome, columns[0]))
-
-    def _outcome(self, rows: Any) -> Outcome:
-        try:
-            return Result({"": self._reward(rows)})
-        except SampleError as error:
-            return error
+    def prepare_sample(self, values: Sequence[Any]) -> Outcome:
+        return Result({"": self._reward(values[0])})

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from wdsproc.errors import UsageError, suggestion
-from wdsproc.steps.base import StepCodeError
+from wdsproc.steps.encoder import StepCodeError
 
 _step_folders: set[Path] = set()
 

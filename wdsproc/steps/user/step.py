@@ -2,26 +2,22 @@
 
 import inspect
 import json
-import math
 import os
-import re
-import sys
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-import numpy as np
 from pydantic import ConfigDict, Field, PrivateAttr, ValidationInfo, model_validator
 from pydantic_core import PydanticSerializationError
 
-from wdsproc.errors import UsageError, WdsprocError, suggestion
-from wdsproc.steps.base import Encoder, Outcome, Result, Step, Texts, recipe_folder
+from wdsproc.errors import UsageError, suggestion
+from wdsproc.models.transfer import Device
+from wdsproc.steps.base import Step, Texts, recipe_folder
+from wdsproc.steps.encoder import Encoder
 from wdsproc.steps.pins import Pins, files_in
 from wdsproc.steps.user.code import code_files, import_object, running_user_code, source_file, under
-
-_OUTPUT_NAME = re.compile(r"[A-Za-z0-9_-]*")
+from wdsproc.steps.user.encoder import UserEncoder
 
 
 class UserStep(Step):
@@ -80,27 +76,23 @@ class UserStep(Step):
         step._folder, step._root = under(root, self._folder), root
         return step
 
-    def default_batch_size(self, device: str) -> int:
-        return 32 if device == "cpu" else 128
+    def default_batch_size(self, on_gpu: bool) -> int:
+        return 128 if on_gpu else 32
 
-    @property
-    def bytes_per_call(self) -> float:
-        return super().bytes_per_call if self.batch_size is None else math.inf
-
-    def load(self, device: str) -> Encoder:
+    def load(self, device: Device) -> Encoder:
         module, name = self._target()
         target = import_object(module, name, self._folder)
         options = dict(self.model_extra or {})
         call: Any
         if inspect.isclass(target):
-            self._check_call(target, [], {"device": device} | options)
+            self._check_call(target, [], {"device": device.name} | options)
             with running_user_code():
-                call = target(**{"device": device} | options)
+                call = target(**{"device": device.name} | options)
             self._check_call(call, self.sources, {})
         else:
             self._check_call(target, self.sources, options)
             call = partial(target, **options)
-        return _UserEncoder(self, call, device)
+        return UserEncoder(call, self.use, str(self.precision), device)
 
     def _target(self) -> tuple[str, str]:
         module, _, name = self.use.rpartition(":")
@@ -121,58 +113,3 @@ class UserStep(Step):
             hints = (suggestion(name, known) for name in options if name not in known)
             given = ", ".join(["batch"] * len(arguments) + [f"{name}=..." for name in options])
             raise UsageError(f"{self.use} takes {signature} and is given ({given}): {error}.{''.join(hints)}") from None
-
-
-class _UserEncoder(Encoder):
-    def __init__(self, step: UserStep, call: Callable[..., Any], device: str) -> None:
-        super().__init__()
-        self._step, self._call, self._device = step, call, device
-        self.constants = {name: _from_tensor(value) for name, value in getattr(call, "constants", {}).items()}
-
-    def __call__(self, columns: Sequence[list[Any]], batch_size: int) -> list[Outcome]:
-        count = len(columns[0])
-        with self._precision(), running_user_code():
-            returned = self._call(*columns)
-        named = returned if isinstance(returned, Mapping) else {"": returned}
-        outputs = {output: self._rows(output, results, count) for output, results in named.items()}
-        if not outputs:
-            raise WdsprocError(f"{self._step.use} returned an empty dict, and so nothing to store")
-        return [
-            None if any(value is None for value in values) else Result(dict(zip(outputs, values, strict=True)))
-            for values in zip(*outputs.values(), strict=True)
-        ]
-
-    def _rows(self, output: Any, results: Any, count: int) -> list[Any]:
-        if not (isinstance(output, str) and _OUTPUT_NAME.fullmatch(output)):
-            raise WdsprocError(
-                f"{self._step.use} returned the output {output!r}. Use letters, digits, _ and - in its name"
-            )
-        results = _from_tensor(results)
-        is_rows = isinstance(results, list | tuple) or np.ndim(results) > 0
-        if not is_rows or len(results) != count:
-            found = f"{len(results)} results" if is_rows else f"one {type(results).__name__}"
-            raise WdsprocError(
-                f"{self._step.use} returned {found}{output and f' in output {output!r}'} for a batch of {count}. "
-                "It must return one result for each sample, with None to filter a sample out"
-            )
-        return [_from_tensor(row) for row in results]
-
-    def _precision(self) -> AbstractContextManager[Any]:
-        if self._step.precision == "float32":
-            return nullcontext()
-        import torch
-
-        return torch.autocast(self._device.partition(":")[0], getattr(torch, str(self._step.precision)))
-
-
-def _from_tensor(value: Any) -> Any:
-    """Tensors become arrays, wherever in a result they are."""
-    if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):
-        from wdsproc.models.device import to_numpy
-
-        return to_numpy(value)
-    if isinstance(value, list | tuple):
-        return [_from_tensor(item) for item in value]
-    if isinstance(value, dict):
-        return {name: _from_tensor(item) for name, item in value.items()}
-    return np.asarray(value) if hasattr(value, "__array__") and not isinstance(value, np.generic) else value

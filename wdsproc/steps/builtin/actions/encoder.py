@@ -12,8 +12,8 @@ from wdsproc.format.samples import codecs
 from wdsproc.models.actions import Normalizer, wrap
 from wdsproc.models.bpe import Bpe
 from wdsproc.models.fast import FastTokenizer
-from wdsproc.steps.base import Encoder, Outcome, Result
 from wdsproc.steps.builtin.actions.options import ActionOptions
+from wdsproc.steps.encoder import Encoder, Outcome, Result
 
 
 class ActionsEncoder(Encoder):
@@ -26,10 +26,11 @@ class ActionsEncoder(Encoder):
         description = codecs.decode("txt.gz", base64.b64decode(constants["tokenizer_json_gzip_base64"]))
         self.tokenizer = FastTokenizer(Bpe(description), constants["scale"], constants["min_token"])
 
-    def __call__(self, columns: Sequence[list[Any]], batch_size: int) -> list[Outcome]:
-        outcomes: list[Outcome] = [None] * len(columns[0])
+    def prepare(self, samples: Sequence[Sequence[Any]]) -> list[Outcome]:
+        """Nothing here needs a device. Chunks of one shape are tokenised together."""
+        outcomes: list[Outcome] = [None] * len(samples)
         alike: defaultdict[object, dict[int, np.ndarray]] = defaultdict(dict)
-        for place, values in enumerate(zip(*columns, strict=True)):
+        for place, values in enumerate(samples):
             try:
                 chunk = self.selection.apply(*values)
                 alike[chunk.shape, chunk.dtype][place] = chunk

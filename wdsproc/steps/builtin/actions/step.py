@@ -16,8 +16,10 @@ from wdsproc.format.dataset.info import Info
 from wdsproc.format.samples.selectors import Selector
 from wdsproc.format.storage.atomic import read_json_object, read_text
 from wdsproc.models.actions import Vocabulary
-from wdsproc.steps.base import Count, Encoder, Step, Upstream
+from wdsproc.models.transfer import Device
+from wdsproc.steps.base import Count, Step, Upstream
 from wdsproc.steps.builtin.actions.options import FIT_KEY, STATS_NAME, ActionOptions
+from wdsproc.steps.encoder import Encoder
 from wdsproc.steps.files import FileOption, FolderOrHubName, file_in, local_file, pinned
 from wdsproc.steps.pins import Pins, digest_of_json
 
@@ -101,10 +103,7 @@ class ActionsStep(Step, ActionOptions):
             "action_dim": width,
         }
 
-    def default_batch_size(self, device: str) -> int:
-        return 512
-
-    def load(self, device: str) -> Encoder:
+    def load(self, device: Device) -> Encoder:
         from wdsproc.steps.builtin.actions.encoder import ActionsEncoder
 
         config, description = self._read_tokenizer()

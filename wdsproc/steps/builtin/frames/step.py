@@ -9,8 +9,11 @@ from pydantic import BeforeValidator, PrivateAttr, StrictBool, ValidationInfo
 from wdsproc.errors import UsageError
 from wdsproc.format.samples.sample import Sample
 from wdsproc.format.samples.selectors import Selector
+from wdsproc.format.samples.video import PendingVideo
+from wdsproc.models.transfer import Device
 from wdsproc.models.xirl_config import XirlModelConfig, find_checkpoint, is_experiment, read_config
-from wdsproc.steps.base import Count, Encoder, recipe_folder
+from wdsproc.steps.base import Count, recipe_folder
+from wdsproc.steps.encoder import Encoder
 from wdsproc.steps.pins import Pins
 from wdsproc.steps.pretrained import PretrainedStep
 
@@ -45,7 +48,8 @@ class FramesStep(PretrainedStep):
             raise UsageError(
                 f"`checkpoint` and `untrained` are for XIRL experiments, and {self.model} has no config.yaml"
             )
-        return super().settled(pins).model_copy(update={"stride": self.stride or 1})
+        defaults = {"stride": self.stride or 1, "precision": self.precision or pins.fast_precision(self.use)}
+        return PretrainedStep.settled(self.model_copy(update=defaults), pins)
 
     def identity(self, pins: Pins) -> dict[str, Any]:
         return super().identity(pins) | ({"config.yaml": self._xirl.model_dump()} if self._xirl else {})
@@ -53,29 +57,27 @@ class FramesStep(PretrainedStep):
     def provenance(self, pins: Pins) -> dict[str, Any]:
         return super().provenance(pins) | ({"xirl": self._xirl.model_dump()} if self._xirl else {})
 
-    def default_batch_size(self, device: str) -> int:
-        return (32 if self._xirl else 8) if device == "cpu" else 256
+    def default_batch_size(self, on_gpu: bool) -> int:
+        if on_gpu:
+            return 256
+        return 32 if self._xirl else 8
 
-    def samples_per_call(self, batch_size: int) -> int:
-        return max(batch_size, 32)
-
-    def load(self, device: str) -> Encoder:
+    def load(self, device: Device) -> Encoder:
         from wdsproc.steps.builtin.frames.encoder import FramesEncoder
 
-        settings = self.features == "patches", self.pool == "mean", self.stride or 1, device, self.compile
+        options = {"patches": self.features == "patches", "pools": self.pool == "mean", "compile": self.compile}
         if self._xirl:
             from wdsproc.models.xirl import Stretch, XirlModel
 
             assert isinstance(self.size, tuple)
             checkpoint = Path(self.checkpoint) if self.checkpoint else None
-            return FramesEncoder(
-                XirlModel(self._xirl, checkpoint, device, str(self.precision)), Stretch(self.size), *settings
-            )
+            xirl = XirlModel(self._xirl, checkpoint, device.name, str(self.precision))
+            return FramesEncoder(xirl, Stretch(self.size), device, **options)
         from wdsproc.models.vision import VisionModel
 
-        model = VisionModel(self.model, self.revision, device, str(self.precision))
+        model = VisionModel(self.model, self.revision, device.name, str(self.precision))
         declared = model.preprocessing
-        return FramesEncoder(model, declared if self.size is None else declared.with_size(self.size), *settings)
+        return FramesEncoder(model, declared if self.size is None else declared.with_size(self.size), device, **options)
 
     def _with_experiment(self, folder: Path) -> Self:
         config = read_config(folder)
@@ -113,9 +115,9 @@ class _Strided(Selector):
         self._stride = stride
 
     def fetch(self, sample: Sample) -> Any:
-        if self._stride == 1:
-            return super().fetch(sample)
-        if len(positions := self.positions(sample.fields)) > 1:
+        if self._stride > 1 and len(positions := self.positions(sample.fields)) > 1:
             return super().fetch(sample.pick(sorted(positions[:: self._stride])))
         value = super().fetch(sample)
+        if isinstance(value, bytes):
+            return PendingVideo(value, self._stride)
         return value[:: self._stride] if getattr(value, "ndim", 0) == 4 else value

@@ -1,0 +1,93 @@
+"""The finish phase: wait for one batch at a time, then cast, check and serialise the results that it completes."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+from wdsproc.engine.recipe.fingerprints import ResolvedStep
+from wdsproc.engine.worker.decoding import StagedSample
+from wdsproc.engine.worker.encoding import LoadedStep, RowFailure
+from wdsproc.engine.worker.shard_work import Chunk, ShardWork
+from wdsproc.engine.worker.stage import Queued, Stage
+from wdsproc.engine.worker.values import to_members
+from wdsproc.errors import SampleError
+from wdsproc.format.dataset.records import Note
+from wdsproc.format.samples.sample import Sample
+from wdsproc.steps.encoder import Outcome
+
+_CHUNK_SAMPLES, _CHUNK_BYTES = 256, 8 << 20
+_PARALLEL_FROM_BYTES = 128 << 10  # A smaller result takes less time to serialise than to hand to a thread.
+
+
+class Finisher:
+    """Passes one stage's samples on in their order, and None after the last shard."""
+
+    def __init__(self, stage: Stage, pass_on: Callable[[Chunk | None], None]) -> None:
+        self._stage, self._pass_on = stage, pass_on
+        self._result_bytes = _CHUNK_BYTES  # The largest among the samples that were finished last.
+
+    def run(self) -> None:
+        idle_since = None
+        while queued := self._stage.queued.get():
+            if idle_since and self._stage.position == 0:
+                queued.work.tally.add_time("wait for input", time.perf_counter() - idle_since)
+            if queued.loaded and queued.launches:
+                queued.loaded.collect(queued.work, queued.launches.result())
+            while queued.samples:
+                self._pass_on(self._finish_some(queued))
+            if queued.is_last:
+                self._pass_on(Chunk(queued.work, [], is_last=True))
+            del queued  # It holds the batch's outputs, and the next one may be long in coming.
+            idle_since = time.perf_counter()
+        self._pass_on(None)
+
+    def _finish_some(self, queued: Queued) -> Chunk:
+        """Only a few megabytes at a time, because a result may be far larger than the rows that it is made from."""
+        work, threads = queued.work, self._stage.threads
+        is_parallel = self._result_bytes >= _PARALLEL_FROM_BYTES and threads.count > 1
+        count = max(min(_CHUNK_BYTES // self._result_bytes, _CHUNK_SAMPLES), threads.count if is_parallel else 1)
+        samples = [queued.samples.popleft() for _ in range(min(count, len(queued.samples)))]
+        needed = [sample for sample in samples if sample.is_needed]
+        if needed and not work.tally.error:
+            finish = partial(_finish, work, work.task.steps[self._stage.position], queued.loaded)
+            with work.tally.working("write"):
+                sizes = threads.serialising.map(finish, needed) if is_parallel else map(finish, needed)
+                self._result_bytes = max(sizes) or self._result_bytes
+        return Chunk(work, [sample.item for sample in samples])
+
+
+def _finish(work: ShardWork, step: ResolvedStep, loaded: LoadedStep | None, sample: StagedSample) -> int:
+    """Give the sample a result or a verdict, and return the result's size."""
+    item, outcome = sample.item, _outcome(sample, loaded)
+    if isinstance(outcome, RowFailure) and outcome.fails_shard:
+        work.tally.fail(outcome.reason)
+    elif isinstance(outcome, RowFailure):
+        work.reject(item, step, outcome.reason, outcome.traceback)
+    elif isinstance(outcome, SampleError):
+        work.reject(item, step, outcome)
+    elif outcome is None:
+        work.tally.count_encoded(step.name)
+        work.drop(item, Note(item.sample.key, "filtered", step.name, step.fingerprint))
+    else:
+        work.tally.count_encoded(step.name)
+        try:
+            result = Sample.from_bytes(item.sample.key, to_members(step.name, outcome.outputs, step.step.dtype))
+        except SampleError as error:
+            work.reject(item, step, error)
+            return 0
+        item.results[step.name] = result
+        item.nbytes += result.size
+        if outcome.counts:
+            item.counts[step.name] = outcome.counts
+        return result.size
+    return 0
+
+
+def _outcome(sample: StagedSample, loaded: LoadedStep | None) -> Outcome | RowFailure:
+    if not (sample.is_prepared and loaded):
+        return sample.outcome
+    outputs = [row.output for row in sample.rows]
+    for output in outputs:
+        if isinstance(output, RowFailure):
+            return output
+    return loaded.encoder.finish(outputs, sample.context)

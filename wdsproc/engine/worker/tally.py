@@ -1,0 +1,68 @@
+"""What a worker's threads note about one shard. It is all that they share, besides their queues."""
+
+import threading
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from wdsproc.engine.recipe.recipe import MaxRejects
+from wdsproc.engine.worker.faults import describe_failure
+from wdsproc.errors import ShardError, is_disk_full
+from wdsproc.format.dataset.records import Note
+
+
+class Tally:
+    """Once `error` is set, no more of the shard's samples are read or written."""
+
+    def __init__(self) -> None:
+        self.began_at = time.time()
+        self.error: str | None = None
+        self.encoded = Counter[str]()  # By step name.
+        self.constants: dict[str, dict[str, Any]] = {}  # By fingerprint.
+        self.seconds = defaultdict[str, float](float)
+        self._rejected: list[Note] = []
+        self._lock = threading.RLock()
+
+    def fail(self, message: str) -> None:
+        with self._lock:
+            self.error = self.error or message
+
+    def count_encoded(self, step: str) -> None:
+        with self._lock:
+            self.encoded[step] += 1
+
+    def count_rejection(self, note: Note, max_rejects: MaxRejects, n_samples: int) -> None:
+        allowed = max_rejects.allowed(n_samples)
+        with self._lock:
+            self._rejected.append(note)
+            if len(self._rejected) > allowed:
+                first = self._rejected[0]
+                self.fail(
+                    f"more than {allowed:,} of its {n_samples:,} samples were rejected "
+                    f"(max_rejects: {max_rejects.text}). The first was {first}\n{first.traceback}".rstrip()
+                )
+
+    def add_time(self, activity: str, seconds: float) -> None:
+        with self._lock:
+            self.seconds[activity] += seconds
+
+    @contextmanager
+    def timed(self, activity: str) -> Iterator[None]:
+        started = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.add_time(activity, time.perf_counter() - started)
+
+    @contextmanager
+    def working(self, activity: str) -> Iterator[None]:
+        """Time a piece of work, and let what is wrong with this shard's files fail this shard alone."""
+        try:
+            with self.timed(activity):
+                yield
+        except (ShardError, OSError, MemoryError) as error:
+            if is_disk_full(error):
+                raise
+            self.fail(describe_failure(error))
