@@ -15,6 +15,7 @@ from wdsproc.format.samples.captions import captions_of
 from wdsproc.format.samples.sample import Sample
 from wdsproc.format.samples.selectors import Selector
 from wdsproc.format.storage.addresses import Addresses
+from wdsproc.steps.contents import contents_of
 from wdsproc.steps.origins import Entry, require_same_model
 from wdsproc.steps.recorded import embed_text
 from wdsproc.terminal import PassedOver, warn
@@ -92,7 +93,8 @@ def _rows(value: Any, step: Entry | None) -> np.ndarray:
         raise SampleError("it has no array of numbers there")
     if not np.isfinite(value).all():
         raise SampleError("it holds NaN or infinity")
-    is_list = step is not None and step["use"] == "text" and value.ndim > 1 + (step["options"]["output"] == "tokens")
+    contents = contents_of(step)
+    is_list = contents.of == "text" and value.ndim > (1 if contents.is_pooled else 2)
     grouped = value.reshape(len(value) if is_list else 1, -1, value.shape[-1])
     rows: np.ndarray = grouped[:, 0] if grouped.shape[1] == 1 else grouped.mean(axis=1, dtype=np.float64)
     return rows
@@ -104,7 +106,8 @@ def _unit(vectors: np.ndarray) -> np.ndarray:
 
 
 def _caption(sample: Sample, step: Entry | None, row: int) -> str | None:
-    if step and step["use"] == "text" and (source := Selector(step["options"]["from"])).positions(sample.fields):
+    source = Selector(step["options"]["from"]) if step and contents_of(step).of == "text" else None
+    if source and source.positions(sample.fields):
         texts = source.read(sample)
         return str(texts[row] if isinstance(texts, list) else texts).strip()
     return next(iter(captions_of(sample)), None)

@@ -23,6 +23,8 @@ from wdsproc.format.samples.selectors import Selector
 from wdsproc.format.storage.addresses import Addresses
 from wdsproc.format.storage.atomic import PendingFile, new_folder, write_whole
 from wdsproc.format.storage.byte_sources import CHUNK
+from wdsproc.steps.base import Contents
+from wdsproc.steps.contents import contents_of
 from wdsproc.terminal import count
 
 _Value = TypeVar("_Value")
@@ -60,7 +62,7 @@ def export_text_embeddings(shards: Addresses, output: Path, selector: Selector, 
     """A pickled dict from the SHA-256 of each caption, the empty one too, to its float32 embedding."""
     dataset = open_dataset(shards)
     step = step_of_field(dataset.info, selector.text)
-    if step is None or step["use"] != "text" or step["options"]["output"] != "pooled":
+    if step is None or contents_of(step) != Contents("embedding", "text", is_pooled=True):
         written = [field for step in declared(dataset.info, "steps").values() for field in step["fields"]]
         raise UsageError(f"no pooled `text` step wrote {selector.text}. Steps wrote: {name_some(written) or 'nothing'}")
     texts = Selector(captions or step["options"]["from"])

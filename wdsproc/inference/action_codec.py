@@ -6,11 +6,11 @@ import numpy as np
 
 from wdsproc.errors import SampleError, UsageError
 from wdsproc.format.dataset.dataset import open_dataset
-from wdsproc.format.dataset.info import step_named
 from wdsproc.format.dataset.shard import error_context
 from wdsproc.format.storage.addresses import Addresses
 from wdsproc.models.actions import unwrap
 from wdsproc.steps.builtin.actions.encoder import ActionsEncoder
+from wdsproc.steps.contents import ACTION_TOKENS, step_named
 from wdsproc.steps.encoder import Result
 
 
@@ -25,7 +25,7 @@ class ActionCodec:
 
     @classmethod
     def from_dataset(cls, shards: Addresses, step: str = "fast") -> "ActionCodec":
-        return cls(step_named(open_dataset(shards).info, step, "actions"))
+        return cls(step_named(open_dataset(shards).info, step, ACTION_TOKENS))
 
     def encode(self, chunks: Any, state: Any = None) -> tuple[np.ndarray, np.ndarray]:
         """The tokens and mask that the step would store, for chunks (H, D) or (B, H, D) as it reads them."""

@@ -11,6 +11,8 @@ from wdsproc.errors import SampleError, UsageError
 from wdsproc.format.goal_files import StoredGoal
 from wdsproc.format.storage.addresses import Address
 from wdsproc.models.trajectories import Reward, at_progress
+from wdsproc.steps.base import Contents
+from wdsproc.steps.contents import contents_of
 from wdsproc.steps.encoder import Encoder, Result
 from wdsproc.steps.recorded import load_recorded
 
@@ -64,7 +66,7 @@ class Goal:
 
     @cached_property
     def _encoder(self) -> Encoder:
-        if (self._step or {}).get("use") != "frames" or self._step["options"]["pool"] != "none":
+        if contents_of(self._step) != Contents("embedding", "pictures"):
             raise UsageError(
                 "no `frames` step made this goal's embeddings. Embed the frame, and use reward_of_embedding"
             )

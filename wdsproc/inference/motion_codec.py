@@ -8,12 +8,12 @@ import torch
 
 from wdsproc.errors import UsageError
 from wdsproc.format.dataset.dataset import open_dataset
-from wdsproc.format.dataset.info import step_named
 from wdsproc.format.storage.addresses import Address, Addresses
 from wdsproc.format.storage.byte_sources import digest_of_file
 from wdsproc.models.device import exact_inference, to_numpy
 from wdsproc.models.motion import WIDTH, joint_positions
 from wdsproc.models.tae import TaeDecoder, read_checkpoint
+from wdsproc.steps.contents import MOTION_LATENTS, step_named
 from wdsproc.steps.files import local_file
 
 
@@ -28,7 +28,7 @@ class MotionCodec:
         cls, shards: Addresses, step: str = "tae", checkpoint: Address | None = None, device: str = "cpu"
     ) -> "MotionCodec":
         """With the statistics and checkpoint that the step used. Give `checkpoint` if that file has moved."""
-        return cls.from_entry(step_named(open_dataset(shards).info, step, "motion"), checkpoint, device)
+        return cls.from_entry(step_named(open_dataset(shards).info, step, MOTION_LATENTS), checkpoint, device)
 
     @classmethod
     def from_entry(cls, entry: dict[str, Any], checkpoint: Address | None = None, device: str = "cpu") -> "MotionCodec":

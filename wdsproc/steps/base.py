@@ -34,6 +34,15 @@ class Upstream:
     made_by: Sequence[dict[str, Any]] = ()  # The steps that wrote what it reads, as `dataset_info.json` has them.
 
 
+@dataclass(frozen=True)
+class Contents:
+    """What a step's main field is. Code outside `steps/` asks this, and never tests a step's name."""
+
+    kind: Literal["embedding", "latent", "tokens", "reward", "unknown"] = "unknown"
+    of: Literal["pictures", "text", "motion", "actions", "unknown"] = "unknown"
+    is_pooled: bool = False  # One row stands for all of a caption's tokens, or for all of a sequence's frames.
+
+
 class Step(BaseModel, ABC):
     """A step's entry in the recipe."""
 
@@ -45,12 +54,19 @@ class Step(BaseModel, ABC):
     not_identifying: ClassVar[set[str]] = {"batch_size", "compile"}
 
     not_recorded: ClassVar[set[str]] = {"use", "batch_size", "compile", "precision", "revision"}
+    # Options that YAML must not take for numbers, besides `version` and `revision`.
+    read_as_text: ClassVar[tuple[str, ...]] = ()
 
     use: str
     sources: Texts = Field(alias="from", min_length=1, max_length=1)
     batch_size: Count | None = None
     dtype: Literal["float32", "float16", "float64"] = "float32"
     precision: Precision | None = None
+
+    @classmethod
+    def contents(cls, options: Mapping[str, Any]) -> Contents:
+        """From the options that `provenance` recorded, so that it is known for every dataset."""
+        return Contents()
 
     @property
     def title(self) -> str:

@@ -12,12 +12,13 @@ import numpy as np
 from PIL import Image
 
 from wdsproc.errors import SampleError, UsageError
-from wdsproc.format.dataset.info import Info, declared
+from wdsproc.format.dataset.info import Info
 from wdsproc.format.samples import codecs, images, video
 from wdsproc.format.samples.arrays import NPY_HEADER_BYTES, describe_npy
 from wdsproc.format.samples.sample import Sample
 from wdsproc.format.samples.selectors import Selector, group_fields
 from wdsproc.models import motion
+from wdsproc.steps.contents import MOTION_LATENTS, steps_that_wrote
 from wdsproc.terminal import warn
 from wdsproc.viewer.skeleton import draw_motion
 
@@ -45,8 +46,7 @@ class Film:
 class PreviewRenderer:
     def __init__(self, info: Info) -> None:
         self._fps = info["fps"] if isinstance(info.get("fps"), int | float) and info["fps"] > 0 else _DEFAULT_FPS
-        steps = declared(info, "steps").items()
-        self._latents = next(((name, step) for name, step in steps if step["use"] == "motion"), None)
+        self._latents = next(iter(steps_that_wrote(info, MOTION_LATENTS).items()), None)
 
     def films(self, sample: Sample, most_frames: int, side: int) -> Iterator[Film]:
         """Sequences first. Long ones are thinned out, and large pictures are shrunk to `side`."""

@@ -9,6 +9,7 @@ import yaml
 
 from wdsproc.errors import UsageError
 from wdsproc.format.storage.atomic import read_text
+from wdsproc.steps import BUILT_IN
 
 _TEXT, _NULL = "tag:yaml.org,2002:str", "tag:yaml.org,2002:null"
 
@@ -35,8 +36,10 @@ def read_recipe_file(path: Path) -> Any:
         _keep_as_text(root, ("input", "output", "splits"))
         for steps in _values(root, ("steps",)):
             for step in _values(steps):
-                is_actions = any(use.value == "actions" for use in _values(step, ("use",)))
-                _keep_as_text(step, ("version", "revision", *("dims", "relative_dims") * is_actions))
+                _keep_as_text(step, ("version", "revision"))
+                for use in _values(step, ("use",)):
+                    if isinstance(use.value, str) and use.value in BUILT_IN:
+                        _keep_as_text(step, BUILT_IN[use.value].read_as_text)
         return loader.construct_document(root)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""

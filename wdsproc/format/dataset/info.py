@@ -134,13 +134,6 @@ def steps_selected(info: Info, selector: Selector) -> list[dict[str, Any]]:
     return [step for step in declared(info, "steps").values() if selector.positions(tuple(step["fields"]))]
 
 
-def step_named(info: Info, name: str, use: str) -> dict[str, Any]:
-    steps = {name: entry for name, entry in declared(info, "steps").items() if entry["use"] == use}
-    if name not in steps:
-        raise UsageError(f"the dataset has no {use} step '{name}'. It has: {', '.join(steps) or 'none'}")
-    return dict(steps[name])
-
-
 def rival_field(infos: Iterable[Info]) -> str | None:
     """A field that these datasets made with different models or options."""
     keys: dict[str, str] = {}

@@ -1,6 +1,6 @@
 """Step `motion`: a clip (T, 272) to the causal TAE's latents, with the end latent as a last row."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -11,7 +11,7 @@ from wdsproc.errors import SampleError, UsageError
 from wdsproc.format.samples.selectors import KEY, Selector
 from wdsproc.models.motion import WIDTH, wrong_width
 from wdsproc.models.transfer import Device, Download
-from wdsproc.steps.base import Count, Step, describe_value
+from wdsproc.steps.base import Contents, Count, Step, describe_value
 from wdsproc.steps.batching import Padding, Row
 from wdsproc.steps.encoder import Encoder, Prepared, Result
 from wdsproc.steps.files import FileOption, local_file, pinned, read_array
@@ -33,6 +33,10 @@ class MotionStep(Step):
     end_latent: StrictBool | FileOption = True
     logvar: StrictBool = False
     compile: StrictBool = False
+
+    @classmethod
+    def contents(cls, options: Mapping[str, Any]) -> Contents:
+        return Contents("latent", "motion")
 
     @property
     def title(self) -> str:

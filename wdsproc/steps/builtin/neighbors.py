@@ -1,7 +1,7 @@
 """Step `neighbors`: for each frame, the mean of its nearest frame in each reference video."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
@@ -15,7 +15,7 @@ from wdsproc.format.samples.selectors import KEY, Selector
 from wdsproc.format.storage.addresses import is_remote, resolved
 from wdsproc.models.trajectories import as_trajectory
 from wdsproc.models.transfer import Device, Download
-from wdsproc.steps.base import Count, Step, Texts, Upstream
+from wdsproc.steps.base import Contents, Count, Step, Texts, Upstream
 from wdsproc.steps.batching import Row, batches_by_cost
 from wdsproc.steps.encoder import Encoder, Prepared, Result
 from wdsproc.steps.files import DatasetOption
@@ -35,6 +35,10 @@ class NeighborsStep(Step):
     classes: Texts | None = None
     max_per_class: Count | None = None
     precision: Literal["float32"] | None = None
+
+    @classmethod
+    def contents(cls, options: Mapping[str, Any]) -> Contents:
+        return Contents("embedding")
 
     @property
     def title(self) -> str:

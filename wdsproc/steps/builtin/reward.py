@@ -1,6 +1,6 @@
 """Step `reward`: each frame's closeness to a goal, as XIRL computes it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -9,7 +9,7 @@ from pydantic import PrivateAttr
 from wdsproc.format.goal_files import StoredGoal
 from wdsproc.models.trajectories import Reward
 from wdsproc.models.transfer import Device
-from wdsproc.steps.base import Step, Upstream
+from wdsproc.steps.base import Contents, Step, Upstream
 from wdsproc.steps.encoder import Encoder, Outcome, Result
 from wdsproc.steps.files import FileOption
 from wdsproc.steps.origins import require_same_model
@@ -22,6 +22,10 @@ class RewardStep(Step):
     goal: FileOption
     precision: Literal["float32"] | None = None
     _reward: Reward = PrivateAttr()
+
+    @classmethod
+    def contents(cls, options: Mapping[str, Any]) -> Contents:
+        return Contents("reward")
 
     def bound(self, upstream: Upstream) -> Self:
         stored, step = StoredGoal.read(Path(self.goal)), self.model_copy()

@@ -1,7 +1,7 @@
 """Step `text`: captions to embeddings, with any sentence-transformers model."""
 
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, Literal, NamedTuple, Self
 
@@ -10,7 +10,7 @@ from cachetools import LRUCache
 
 from wdsproc.errors import SampleError, UsageError
 from wdsproc.models.transfer import Device, Download
-from wdsproc.steps.base import Count, describe_value
+from wdsproc.steps.base import Contents, Count, describe_value
 from wdsproc.steps.batching import Padding, Row
 from wdsproc.steps.encoder import Encoder, Outcome, Prepared, Result
 from wdsproc.steps.pins import Pins
@@ -23,6 +23,10 @@ _BYTES_AROUND_ROW = 600  # The Python objects of one entry in the cache.
 class TextStep(PretrainedStep):
     output: Literal["pooled", "tokens"] = "pooled"
     max_tokens: Count | None = None
+
+    @classmethod
+    def contents(cls, options: Mapping[str, Any]) -> Contents:
+        return Contents("embedding", "text", is_pooled=options["output"] == "pooled")
 
     @property
     def suffixes(self) -> list[str]:

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from wdsproc.errors import SampleError, UsageError
-from wdsproc.format.dataset.info import Info, declared
+from wdsproc.format.dataset.info import Info
 from wdsproc.format.samples.fetching import fetch_together
 from wdsproc.format.samples.sample import Sample
 from wdsproc.format.samples.selectors import Selector
+from wdsproc.steps.contents import ACTION_TOKENS, steps_that_wrote
 from wdsproc.viewer.pictures import PreviewRenderer
 from wdsproc.viewer.report.sampling import data_address
 
@@ -20,7 +21,7 @@ _MOST_DIMENSIONS, _CURVE_POINTS = 8, 200
 
 def cards(samples: Sequence[Sample], info: Info, renderer: PreviewRenderer) -> Iterator[dict[str, Any]]:
     """Each names its sample's number, and has its films and its actions."""
-    actions = next((_Actions(name, it) for name, it in declared(info, "steps").items() if it["use"] == "actions"), None)
+    actions = next((_Actions(name, entry) for name, entry in steps_that_wrote(info, ACTION_TOKENS).items()), None)
     for number in np.linspace(0, len(samples) - 1, min(_CARDS, len(samples))).round().astype(int).tolist():
         (sample,) = fetch_together([samples[number]])
         card: dict[str, Any] = {"sample": number, "films": [], "actions": None, "problem": None}

@@ -18,11 +18,11 @@ from wdsproc.format.samples.captions import captions_of
 from wdsproc.format.samples.fetching import fetch_together
 from wdsproc.format.samples.sample import Sample
 from wdsproc.format.samples.selectors import Selector, group_fields
+from wdsproc.steps.contents import contents_of
 from wdsproc.viewer.pictures import Film, PreviewRenderer, is_motion
 
 _INDEXED_SHARDS, _SCANNED_SHARDS = 64, 8  # A shard without an index must be read whole.
 _NARROWEST_EMBEDDING = 16  # In a field that no built-in step wrote.
-_EMBEDDING_STEPS = ("text", "frames", "motion", "neighbors")
 _MOST_LABELS, _LONGEST_TEXT, _MOST_CAPTIONS, _CURVE_POINTS = 24, 300, 4, 200
 
 
@@ -83,23 +83,23 @@ def _look_at(found: SampleSummary, sample: Sample, name: str, step: dict[str, An
         value = selector.read(sample)
         found.labels.update(list(_leaves(name, str(value) if kind == "cls" else value))[:_MOST_LABELS])
     elif kind == "npy" and (array := selector.read(sample)).dtype.kind in "biuf" and array.ndim and array.size:
-        use = step["use"] if step else None
+        contents = contents_of(step)
         if not np.isfinite(array).all():
             raise SampleError(f"{name} holds NaN or infinity")
-        if use in ("actions", "text") and name.endswith("_mask.npy"):
+        if contents.kind != "unknown" and name.endswith("_mask.npy"):
             if not name.endswith("_code_mask.npy"):
                 found.lengths[f"tokens in {name.removesuffix('_mask.npy')}"] = int(array.sum(axis=-1).max())
             return
         found.lengths[f"rows in {name}"] = len(array)
         is_main = step is not None and name == step["fields"][0]
-        if use == "reward":
+        if contents.kind == "reward":
             found.rewards[name] = array[:: -(-len(array) // _CURVE_POINTS)].astype(float).round(4).tolist()
         elif array.dtype.kind == "f" and (
-            is_main if use in _EMBEDDING_STEPS else _looks_like_embedding(sample, selector, array)
+            is_main if contents.kind in ("embedding", "latent") else _looks_like_embedding(sample, selector, array)
         ):
             rows = array.reshape(-1, array.shape[-1])
             found.embeddings[name] = rows.mean(axis=0, dtype=np.float64)
-            if use != "text" and len(rows) > 1 and not np.ptp(rows, axis=0).any():
+            if contents.of != "text" and len(rows) > 1 and not np.ptp(rows, axis=0).any():
                 found.still.add(name)
 
 

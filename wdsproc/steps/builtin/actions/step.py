@@ -17,7 +17,7 @@ from wdsproc.format.samples.selectors import Selector
 from wdsproc.format.storage.atomic import read_json_object, read_text
 from wdsproc.models.actions import Vocabulary
 from wdsproc.models.transfer import Device
-from wdsproc.steps.base import Count, Step, Upstream
+from wdsproc.steps.base import Contents, Count, Step, Upstream
 from wdsproc.steps.builtin.actions.options import FIT_KEY, STATS_NAME, ActionOptions
 from wdsproc.steps.encoder import Encoder
 from wdsproc.steps.files import FileOption, FolderOrHubName, file_in, local_file, pinned
@@ -26,6 +26,7 @@ from wdsproc.steps.pins import Pins, digest_of_json
 
 class ActionsStep(Step, ActionOptions):
     not_identifying: ClassVar[set[str]] = Step.not_identifying | {"tokenizer", "revision", "stats"}
+    read_as_text: ClassVar[tuple[str, ...]] = ("dims", "relative_dims")
 
     tokenizer: FolderOrHubName = "physical-intelligence/fast"
     revision: str | None = None
@@ -35,6 +36,10 @@ class ActionsStep(Step, ActionOptions):
     overflow: Literal["reject", "truncate"] = "reject"
     precision: Literal["float32"] | None = None  # The chunk's own dtype decides, as it does in FAST.
     _statistics: dict[str, Any] = PrivateAttr(default_factory=dict)
+
+    @classmethod
+    def contents(cls, options: Mapping[str, Any]) -> Contents:
+        return Contents("tokens", "actions")
 
     @property
     def title(self) -> str:

@@ -1,6 +1,7 @@
 """Step `frames`: an image, a sequence of frames or a video to embeddings."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -12,7 +13,7 @@ from wdsproc.format.samples.selectors import Selector
 from wdsproc.format.samples.video import PendingVideo
 from wdsproc.models.transfer import Device
 from wdsproc.models.xirl_config import XirlModelConfig, find_checkpoint, is_experiment, read_config
-from wdsproc.steps.base import Count, recipe_folder
+from wdsproc.steps.base import Contents, Count, recipe_folder
 from wdsproc.steps.encoder import Encoder
 from wdsproc.steps.pins import Pins
 from wdsproc.steps.pretrained import PretrainedStep
@@ -36,6 +37,10 @@ class FramesStep(PretrainedStep):
     checkpoint: Annotated[str, BeforeValidator(_name_or_absolute)] | None = None
     untrained: StrictBool = False
     _xirl: XirlModelConfig | None = PrivateAttr(None)
+
+    @classmethod
+    def contents(cls, options: Mapping[str, Any]) -> Contents:
+        return Contents("embedding", "pictures", is_pooled=options["pool"] == "mean")
 
     @property
     def selectors(self) -> list[Selector]:
