@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+READY_TO_TEST := .venv/.installed-test
 WEED := .venv/seaweedfs/bin/weed
 
 # Paths reach the shell through the environment, so that no character in them means anything to it.
@@ -33,24 +34,24 @@ endif
 example: $(READY)
 	$(BIN)/python tools/example_load.py $(if $(JOB_SHARDS),--shards "$$JOB_SHARDS") $(ARGS)
 
-test: $(READY)
+test: $(READY_TO_TEST)
 	$(BIN)/pytest -n 2 --dist loadfile -m 'not slow' $(ARGS)
 
 # Ray and S3 clients ask outside addresses unbidden, so these tests get a network with nothing but loopback.
-test-integration: $(READY) $(WEED)
+test-integration: $(READY_TO_TEST) $(WEED)
 	$(BIN)/pytest -n 2 -m slow
 	$(BIN)/python tests/integration/fetch_models.py
 	PATH="$(CURDIR)/$(dir $(WEED)):$$PATH" unshare --net $(if $(filter 0,$(shell id -u)),,--map-root-user) \
 		sh -c 'ip link set lo up && exec "$$@"' - $(BIN)/pytest tests/integration $(ARGS)
 
-lint: $(READY)
+lint: $(READY_TO_TEST)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
 # make bench [ARGS="run loader"]
-bench: $(READY)
+bench: $(READY_TO_TEST)
 	PYTHONPATH=tools $(BIN)/python -m bench $(ARGS)
 
 # It needs no network, so it takes .venv if that is there, and else the Python at hand.
@@ -61,6 +62,10 @@ $(READY): requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -r requirements.txt
 	$(BIN)/pip install --quiet --no-deps --editable .
+	touch $@
+
+$(READY_TO_TEST): requirements-test.txt $(READY)
+	$(BIN)/pip install --quiet -r requirements-test.txt
 	touch $@
 
 $(WEED): | $(READY)
