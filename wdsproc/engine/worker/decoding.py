@@ -92,6 +92,7 @@ class Decoder:
             if not sample.is_decoded:
                 self._under_way.append((self._pool.submit(self._decode_more, sample), _PIECE_BYTES))
             yield sample, rows
+            rows.clear()  # The task's list outlives its first samples, and must not keep their outputs in memory.
 
     @property
     def _is_task_full(self) -> bool:

@@ -86,7 +86,7 @@ def _finish(work: ShardWork, step: ResolvedStep, loaded: LoadedStep | None, samp
 def _outcome(sample: StagedSample, loaded: LoadedStep | None) -> Outcome | RowFailure:
     if not (sample.is_prepared and loaded):
         return sample.outcome
-    outputs = [row.output for row in sample.rows]
+    outputs, sample.rows = [row.output for row in sample.rows], []
     for output in outputs:
         if isinstance(output, RowFailure):
             return output

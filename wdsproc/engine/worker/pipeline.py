@@ -99,6 +99,7 @@ class _Pipeline:
                 with work.tally.working("write"):
                     for item in chunk.items:
                         output.add(item)
+                        item.results.clear()  # The first stage may still hold the chunk that it came in.
                 if time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
                     self._report(Advanced(work.task.number, output.n_done, work.n_samples))
                     reported = time.monotonic()
