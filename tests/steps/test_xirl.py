@@ -5,6 +5,7 @@ import pickle
 import re
 import shutil
 
+import cv2
 import numpy as np
 import pytest
 import torch
@@ -80,6 +81,12 @@ def test_the_resize_is_opencvs():
     )
 
 
+def test_a_large_frame_is_shrunk_on_the_host_to_opencvs_bytes():
+    frame = np.random.default_rng(0).integers(0, 256, (271, 483, 3), np.uint8)
+    assert Stretch((112, 96)).shrinks_on_host(271, 483)
+    np.testing.assert_array_equal(Stretch((112, 96)).shrink(frame), cv2.resize(frame, (96, 112)))
+
+
 def test_embeddings_goal_rewards_and_neighbours(embedded, job):
     found, experiment = embedded.arrays("emb.npy"), embedded.folder / "experiment"
     assert list(found) == list(CLIPS)
@@ -108,6 +115,8 @@ def test_embeddings_goal_rewards_and_neighbours(embedded, job):
     goal = Goal.load(shutil.copytree(experiment, job.folder / "moved"))
     assert goal.reward(CLIPS["disc/0"][0]) == pytest.approx(EXPECTED["reward/disc/0"][0], abs=1e-4)
     close(pickle.loads(pickle.dumps(goal)).reward(CLIPS["stick/2"]), EXPECTED["reward/stick/2"])
+    with torch.backends.flags(fp32_precision="ieee"):  # After this, torch refuses to read its older TF32 flags.
+        close(goal.reward(CLIPS["stick/2"]), EXPECTED["reward/stick/2"])
     close(goal.subgoal([0, 1 / 16, 1]), EXPECTED["mean_trajectory"][[[0, 0], [0, 1], [8, 8]]].mean(axis=1))
     close(goal.sample_subgoal(np.random.default_rng(1)), goal.subgoal(np.random.default_rng(1).random()))
     with pytest.raises(SampleError, match="uint8"):

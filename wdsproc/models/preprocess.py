@@ -68,14 +68,15 @@ class Preprocessing:
         return math.prod(self.resized_size(height, width)) <= height * width
 
     def shrink(self, frame: np.ndarray) -> np.ndarray:
-        """From uint8 (H, W, 3) to uint8 (3, h, w), within one level of Pillow. It uses one core, without the GIL."""
+        """From uint8 (H, W, 3) to uint8 (h, w, 3), within one level of Pillow. It uses one core, without the GIL."""
         # With the channels last in memory, torch has a vectorised kernel for bytes.
         pixels = torch.from_numpy(np.require(frame, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
         size = self.resized_size(*frame.shape[:2])
         if size != frame.shape[:2]:
             pixels = functional.interpolate(pixels, size, mode=self.filter, antialias=self.filter.startswith("bi"))
         crop_height, crop_width = self.crop or size
-        return np.ascontiguousarray(_centre(_centre(pixels, 3, crop_width), 2, crop_height).numpy()[0])
+        cropped = _centre(_centre(pixels, 3, crop_width), 2, crop_height)
+        return np.ascontiguousarray(cropped.numpy()[0].transpose(1, 2, 0))
 
     def resize(self, frames: torch.Tensor) -> torch.Tensor:
         """From uint8 (N, H, W, 3) to float32 (N, 3, h, w), on any device."""

@@ -39,14 +39,14 @@ class Stretch:
         return height * width > 4 * math.prod(self.size)
 
     def shrink(self, frame: np.ndarray) -> np.ndarray:
-        """From uint8 (H, W, 3) to uint8 (3, h, w). NumPy keeps to one core, which torch would not."""
+        """From uint8 (H, W, 3) to uint8 (h, w, 3). NumPy keeps to one core, which torch would not."""
         left, right, left_weight, right_weight = _taps(frame.shape[1], self.size[1])
         upper, lower, upper_weight, lower_weight = _taps(frame.shape[0], self.size[0])
         total = np.full((*self.size, 3), 2, np.int32)
         for rows, weight in ((frame[upper], upper_weight), (frame[lower], lower_weight)):
             blended = rows.take(left, 1) * left_weight[:, None] + rows.take(right, 1) * right_weight[:, None]
             total += ((blended >> 4) * weight[:, None, None]) >> 16
-        return (total >> 2).transpose(2, 0, 1).astype(np.uint8, order="C")
+        return (total >> 2).astype(np.uint8)
 
     def normalise(self, pixels: Tensor) -> Tensor:
         return pixels / 255

@@ -29,9 +29,10 @@ class Slot:
         return "cuda:0" if self.label.startswith("cuda") else self.label
 
     def environment(self) -> dict[str, str]:
-        """The worker's variables. A thread count or an allocator setting that the user has given stands."""
+        """The worker's variables. A setting for threads or the allocator that the user has given stands."""
         defaults = dict.fromkeys(_THREAD_VARIABLES, os.environ.get("OMP_NUM_THREADS") or str(self.threads))
         defaults |= {name: str(value) for name, value in _KEEP_FREED_MEMORY.items()}
+        defaults["OMP_WAIT_POLICY"] = "PASSIVE"  # Between batches, torch's threads would spin on the decoders' cores.
         inherited = {name: value for name, value in os.environ.items() if name not in _RANK_VARIABLES}
         settings = {name: os.environ.get(name) or value for name, value in defaults.items()}
         return inherited | settings | self._visible_gpus()

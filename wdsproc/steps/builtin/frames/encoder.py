@@ -26,13 +26,13 @@ class Preprocessor(Protocol):
     def shrinks_on_host(self, height: int, width: int) -> bool: ...
 
     def shrink(self, frame: np.ndarray) -> np.ndarray:
-        """On the host, from uint8 (H, W, 3) to uint8 (3, h, w)."""
+        """On the host, from uint8 (H, W, 3) to uint8 (h, w, 3)."""
 
     def resize(self, frames: torch.Tensor) -> torch.Tensor:
         """On the device, from uint8 (N, H, W, 3) to (N, 3, h, w), still from 0 to 255."""
 
     def normalise(self, pixels: torch.Tensor) -> torch.Tensor:
-        """From what either of those gives to the model's float32 input."""
+        """From (N, 3, h, w), from 0 to 255, to the model's float32 input."""
 
 
 class _Frame(NamedTuple):
@@ -96,7 +96,8 @@ class FramesEncoder(Encoder):
         uploaded, inputs = self._device.upload(buffer), []
         for run in runs:
             frames = uploaded[run.start : run.end].view(-1, *run.shape)
-            inputs.append(self._preprocessor.normalise(frames if run.is_shrunk else self._preprocessor.resize(frames)))
+            resized = frames.permute(0, 3, 1, 2) if run.is_shrunk else self._preprocessor.resize(frames)
+            inputs.append(self._preprocessor.normalise(resized))
         return self._device.download(self._model(inputs[0] if len(inputs) == 1 else torch.cat(inputs), self._patches))
 
     def collect(self, rows: list[Row], launched: Download) -> np.ndarray:
