@@ -4,9 +4,11 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from bench import actions, loader, models, motion, run, scale, video
+from bench import actions, device, loader, models, motion, photos, run, scale, video
 
 SUITES = {
+    "photos": photos,
+    "device": device,
     "run": run,
     "scale": scale,
     "loader": loader,

@@ -9,19 +9,19 @@ import transformers
 from sentence_transformers import SentenceTransformer
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
+from wdsproc.models.device import exact_inference
 from wdsproc.models.pretrained import load_quietly
 from wdsproc.models.tae import TaeEncoder, read_checkpoint
 
-_FRAMES = 32
 
-
-def dinov2(location, device: str, n_sequences: int) -> float:
+def dinov2(location, device: str, dtype: torch.dtype, n_frames: int) -> float:
+    """In frames per second."""
     load_quietly()
-    model = transformers.AutoModel.from_pretrained(location, dtype=torch.float32).to(device).eval()
+    model = transformers.AutoModel.from_pretrained(location, dtype=dtype).to(device).eval()
     side = AutoImageProcessor.from_pretrained(location, backend="pil").crop_size["height"]
     size = 8 if device == "cpu" else 256
-    pixels = torch.randn(size, 3, side, side, device=device)
-    return _rate(model, [pixels] * (count := max(1, n_sequences * _FRAMES // size)), device) * count * size / _FRAMES
+    batches = [torch.randn(size, 3, side, side, device=device, dtype=dtype)] * max(1, n_frames // size)
+    return _rate(model, batches, device) * len(batches) * size
 
 
 def sentence_model(location, device: str, dtype: torch.dtype, captions: list[str]) -> float:
@@ -46,10 +46,9 @@ def _groups(items: Sequence, size: int) -> list:
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
-@torch.inference_mode()
+@exact_inference()
 def _rate(model: Callable, batches: list, device: str) -> float:
     """Passes per second, after one batch to warm up."""
-    torch.backends.cudnn.allow_tf32 = False  # As in a run.
     wait = (lambda: None) if device == "cpu" else torch.cuda.synchronize
     model(batches[0])
     wait()

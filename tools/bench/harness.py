@@ -5,7 +5,7 @@ import os
 import shutil
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stderr
 from io import StringIO
@@ -53,13 +53,23 @@ def compare(
     target: float | None,
     n_rounds: int = ROUNDS,
 ) -> None:
-    """The sides take turns, so that a busy spell slows both. The round with the median ratio is shown."""
-    rounds = [(on_cores(n_cores, ours), on_cores(n_cores, baseline)) for _ in range(n_rounds)]
-    ratios = [our_rate / their_rate for our_rate, their_rate in rounds]
+    our_rates, their_rates = take_turns([(n_cores, ours), (n_cores, baseline)], n_rounds)
+    report_ratio(f"{title}, {n_cores} core{'s' * (n_cores > 1)}", our_rates, their_rates, target)
+
+
+def take_turns(sides: list[tuple[int, Callable[[], float]]], n_rounds: int = ROUNDS) -> list[tuple[float, ...]]:
+    """Each side's rates, on its number of cores. The sides take turns, so that a busy spell slows all of them."""
+    rounds = [[on_cores(n_cores, side) for n_cores, side in sides] for _ in range(n_rounds)]
+    return list(zip(*rounds, strict=True))
+
+
+def report_ratio(title: str, our_rates: Sequence[float], their_rates: Sequence[float], target: float | None) -> None:
+    """The round with the median ratio is shown."""
+    ratios = [our_rate / their_rate for our_rate, their_rate in zip(our_rates, their_rates, strict=True)]
     ratio = statistics.median_low(ratios)
-    our_rate, their_rate = rounds[ratios.index(ratio)]
+    our_rate, their_rate = our_rates[ratios.index(ratio)], their_rates[ratios.index(ratio)]
     figures = f"{our_rate:,.1f}/s against {their_rate:,.1f}/s = {ratio:.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
-    report(f"{title}, {n_cores} core{'s' * (n_cores > 1)}", figures, target and f"{target:g}x", ratio >= (target or 0))
+    report(title, figures, target and f"{target:g}x", ratio >= (target or 0))
 
 
 def report(title: str, figures: str, target: str | None = None, is_met: bool = True) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bench.data import sequences, write_samples
+from bench.data import SEQUENCE_FRAMES, sequences, write_samples
 from bench.harness import compare, core_counts, step_rate
 from bench.motion import make_captions
 
@@ -30,9 +30,11 @@ def main(folder: Path) -> None:
 
 
 def bare_dinov2() -> float:
+    import torch
+
     from bench import bare
 
-    return bare.dinov2(_DINOV2, "cpu", _N_SEQUENCES)
+    return bare.dinov2(_DINOV2, "cpu", torch.float32, _N_SEQUENCES * SEQUENCE_FRAMES) / SEQUENCE_FRAMES
 
 
 def bare_t5(captions: list[str]) -> float:

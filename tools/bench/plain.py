@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
+import av
 import numpy as np
 import torch
 import transformers
@@ -14,27 +15,38 @@ from PIL import Image
 from sentence_transformers import SentenceTransformer
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
+from bench.cases import Case
 from bench.harness import rate
 from wdsproc.models.tae import TaeEncoder, read_checkpoint
 
 
-def dinov2(shards: Path, location, device: str) -> float:
-    model = transformers.AutoModel.from_pretrained(location, dtype=torch.float32).to(device).eval()
+def dinov2(shards: Path, location, device: str, dtype: torch.dtype, case: Case, text_location=None) -> float:
+    model = transformers.AutoModel.from_pretrained(location, dtype=dtype).to(device).eval()
     processor = AutoImageProcessor.from_pretrained(location, backend="pil")
+    text_model = _sentence_transformer(text_location, device, dtype) if case.has_text_step else None
 
-    def prepare(sample: dict) -> torch.Tensor:
-        images = [Image.open(io.BytesIO(sample[field])) for field in sorted(sample) if field.endswith(".jpg")]
-        return processor(images=images, return_tensors="pt")["pixel_values"]
+    def prepare(sample: dict) -> tuple[torch.Tensor, str]:
+        if case.field == "mp4":
+            with av.open(io.BytesIO(sample["mp4"])) as video:
+                images = [frame.to_image() for frame in video.decode(video=0)]
+        else:
+            images = [Image.open(io.BytesIO(sample[field])) for field in sorted(sample) if field.endswith("jpg")]
+        return processor(images=images, return_tensors="pt")["pixel_values"], sample["txt"].decode()
 
-    def encode(sequences: list[torch.Tensor]):
-        pixels = torch.cat([frames.to(device) for frames in sequences])
-        return model(pixels).pooler_output.cpu().numpy().reshape(len(sequences), len(sequences[0]), -1)
+    def encode(prepared: list[tuple[torch.Tensor, str]]):
+        sequences, texts = zip(*prepared, strict=True)
+        output = model(torch.cat(sequences).to(device, dtype))
+        features = output.last_hidden_state[:, 1:] if case.features == "patches" else output.pooler_output
+        values = [rows.numpy() for rows in features.float().cpu().split([len(frames) for frames in sequences])]
+        return (
+            [np.append(*pair) for pair in zip(values, text_model.encode(texts), strict=True)] if text_model else values
+        )
 
-    return _script(shards, prepare, encode, batch_size=8)
+    return _script(shards, prepare, encode, batch_size=256 // case.n_frames)
 
 
 def sentence_model(shards: Path, location, device: str, dtype: torch.dtype) -> float:
-    model = SentenceTransformer(str(location), device=device, model_kwargs={"dtype": dtype}).to(dtype)
+    model = _sentence_transformer(location, device, dtype)
     return _script(
         shards, lambda sample: sample["txt"].decode(), lambda texts: model.encode(texts, batch_size=256), 2048
     )
@@ -48,6 +60,10 @@ def tae(shards: Path, checkpoint, device: str) -> float:
         return [mu[: len(clip) // 4, column] for column, clip in enumerate(clips)]
 
     return _script(shards, lambda sample: torch.from_numpy(np.load(io.BytesIO(sample["motion.npy"])) - 1), encode, 64)
+
+
+def _sentence_transformer(location, device: str, dtype: torch.dtype) -> SentenceTransformer:
+    return SentenceTransformer(str(location), device=device, model_kwargs={"dtype": dtype}).to(dtype)
 
 
 def _script(shards: Path, prepare: Callable, encode: Callable, batch_size: int) -> float:

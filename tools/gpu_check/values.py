@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 
 import wdsproc
-from bench.data import sequences, write_samples
-from gpu_check.material import Material, captions, clips
+from bench.data import captions, mixed_photos, sequences, short_videos, write_samples
+from gpu_check.material import Material, clips
 from wdsproc.analysis.goal import GoalOptions, make_goal
 from wdsproc.format.samples.arrays import encode_npy
 from wdsproc.format.samples.selectors import Selector
@@ -24,22 +24,25 @@ def check(material: Material) -> bool:
         "nearest": {"use": "neighbors", "from": "emb.npy", "reference": raw},
         "own": {"use": f"{_OWN}:Greedy", "from": "emb.npy"},
     }
+    steps["photos"] = steps["dinov2"] | {"from": "photo.jpg", "features": "patches"}
+    steps["videos"] = steps["dinov2"] | {"from": "mp4", "stride": 4}
     eager = {name: {key: it for key, it in step.items() if key != "compile"} for name, step in steps.items()}
     material.run(raw, "cpu", eager, device="cpu")
-    material.run(raw, "fast-t5", {"t5-bfloat16": steps["t5"] | {"precision": "bfloat16"}})
+    halved = {name: steps[name] | {"precision": "bfloat16"} for name in ("t5", "dinov2")}
+    material.run(raw, "bfloat16", halved)
     summary, messages = material.run(raw, "device", steps, workers=2)
     print("Values against the CPU's, as the largest difference over the field's scale")
     verdicts = [_say("two workers on the device", len(summary.workers) == 2 and summary.n_out == _N_SAMPLES)]
     verdicts.append(_say("a step's batch is halved when memory runs out", "own: out of memory" in messages))
     for field in wdsproc.ShardDataset(folder / "cpu").info["fields"]:
-        verdicts.append(_compare(field, folder / "device", folder / "cpu", field, _FLOAT32))
-    verdicts.append(_compare("t5-bfloat16.npy", folder / "fast-t5", folder / "cpu", "t5.npy", _BFLOAT16))
+        verdicts.append(_compare(folder / "device", field, _FLOAT32))
+    verdicts += [_compare(folder / "bfloat16", f"{name}.npy", _BFLOAT16) for name in halved]
     if material.device != "cpu" and not material.is_tiny:
-        capped = {"cap": {"use": f"{_OWN}:SmallCard", "from": "emb.npy"}, "capped": eager["dinov2"]}
+        capped = {"cap": {"use": f"{_OWN}:SmallCard", "from": "emb.npy"}, "dinov2": eager["dinov2"]}
         verdicts.append(
             _say("DINOv2 goes on in half a gigabyte", "out of memory" in material.run(raw, "capped", capped)[1])
         )
-        verdicts.append(_compare("capped.npy", folder / "capped", folder / "cpu", "dinov2.npy", _FLOAT32))
+        verdicts.append(_compare(folder / "capped", "dinov2.npy", _FLOAT32))
     return all(verdicts)
 
 
@@ -49,20 +52,19 @@ def _write_input(material: Material) -> Path:
         frames = [(field, data) for field, data in drawn.items() if field.endswith(".jpg")]
         arrays = {"motion.npy": clip, "action.npy": random.random((8, 4)), "emb.npy": random.normal(size=(9, 32))}
         members = {field: encode_npy(array) for field, array in arrays.items()} | {"txt": caption.encode()}
+        members |= {"photo.jpg": mixed_photos()[len(samples)]["jpg"]} | short_videos()[len(samples)]
         samples.append(dict(frames[: 2 if material.is_tiny else 16]) | members)
     return write_samples(material.folder / "raw", samples, _N_SAMPLES // 2)
 
 
-def _compare(field: str, folder: Path, expected_folder: Path, expected_field: str, tolerance: float) -> bool:
+def _compare(output: Path, field: str, tolerance: float) -> bool:
+    """Against the same field of the output beside it that the CPU wrote."""
     found, expected = (
         np.concatenate([dataset[at]["value"].double().numpy().ravel() for at in range(len(dataset))])
-        for dataset in (
-            wdsproc.ShardDataset(folder, {"value": field}),
-            wdsproc.ShardDataset(expected_folder, {"value": expected_field}),
-        )
+        for dataset in (wdsproc.ShardDataset(folder, {"value": field}) for folder in (output, output.with_name("cpu")))
     )
     error = np.abs(found - expected).max() / np.abs(expected).max()
-    return _say(f"{field}: {error:.1e}, allowed {tolerance:.0e}", bool(error <= tolerance))
+    return _say(f"{output.name}, {field}: {error:.1e}, allowed {tolerance:.0e}", bool(error <= tolerance))
 
 
 def _say(what: str, is_right: bool) -> bool:
