@@ -5,9 +5,13 @@ import json
 import numpy as np
 import pytest
 import torch
+import transformers as hf
+from safetensors.torch import load_file, save_file
 from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
 
 from helpers import load, load_step, write_tar
+from small_models import TOWER
 from wdsproc import SampleError, UsageError
 from wdsproc.models.sentences import SentenceModel
 from wdsproc.steps.batching import batches_by_cost
@@ -99,6 +103,52 @@ def test_a_model_folder_with_a_default_prompt_in_bfloat16(mini, tmp_path):
     (result,) = load_step({"use": "text", "model": tmp_path, "precision": "bfloat16"})([["jump"]], 8)
     assert result.outputs[""].dtype == np.float32
     assert 1e-5 < np.abs(result.outputs[""] - mini.encode("query: jump")).max() < 1e-2
+
+
+def small_model(folder, kind, tokenizer, **config):
+    torch.manual_seed(0)
+    tower = TOWER | {"vocab_size": len(tokenizer), "pad_token_id": 1} | config
+    hf.AutoModel.from_config(hf.AutoConfig.for_model(kind, **tower), add_pooling_layer=False).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def test_a_checkpoint_that_lacks_weights_is_refused(mini, tmp_path):
+    folder = small_model(tmp_path, "bert", mini.tokenizer)
+    assert_as_encode(folder, CAPTIONS[:4])  # It lacks only the pooler, which is never used.
+    weights = load_file(folder / "model.safetensors")
+    # So jina-embeddings-v2 looks to BERT's code: it has other names for its feed-forward layers.
+    save_file({name.replace("intermediate", "mlp"): it for name, it in weights.items()}, folder / "model.safetensors")
+    with pytest.raises(UsageError, match=r"lacks weights.*layer\.0\.intermediate\.dense"):
+        load_step({"use": "text", "model": folder})
+
+
+@pytest.mark.parametrize("kind", ["mpnet", "roberta"])
+def test_models_that_cannot_use_their_first_two_positions(mini, tmp_path, kind):
+    folder = small_model(tmp_path, kind, mini.tokenizer, max_position_embeddings=34)
+    with pytest.raises(UsageError, match="between 3 and 32 for it, not 34"):
+        load_step({"use": "text", "model": folder, "max_tokens": 34})
+    expected = SentenceTransformer(str(folder), device="cpu").encode("run " * 30)
+    for options in ({}, {"max_tokens": 32}):
+        (result,) = load_step({"use": "text", "model": folder, **options})([["run " * 400]], 8)
+        np.testing.assert_allclose(result.outputs[""], expected, atol=1e-5)
+        assert result.counts == {"cut_captions": 1}
+
+
+def assert_as_encode(folder, captions):
+    found = [result.outputs[""] for result in load_step({"use": "text", "model": folder})([captions], 8)]
+    np.testing.assert_allclose(found, SentenceTransformer(str(folder), device="cpu").encode(captions), atol=1e-5)
+
+
+def test_models_that_pad_on_the_left_or_not_at_all(tmp_path):
+    tokenizer = hf.AutoTokenizer.from_pretrained(MINI, padding_side="left")
+    config = hf.Qwen3Config(**TOWER, vocab_size=len(tokenizer), num_key_value_heads=2, head_dim=16)
+    hf.Qwen3Model(config).save_pretrained(tmp_path / "left")
+    tokenizer.save_pretrained(tmp_path / "left")
+    assert_as_encode(tmp_path / "left", CAPTIONS[:6])
+    static = modules.StaticEmbedding(hf.AutoTokenizer.from_pretrained(MINI), embedding_dim=8)
+    SentenceTransformer(modules=[static], device="cpu").save(str(tmp_path / "static"), create_model_card=False)
+    assert_as_encode(tmp_path / "static", CAPTIONS[:6])
 
 
 def test_an_unknown_model_offline_is_a_short_message(job, monkeypatch):

@@ -12,7 +12,7 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
 from wdsproc.errors import UsageError
 from wdsproc.models.device import compiled, dtype_named, exact_inference
-from wdsproc.models.pretrained import load_quietly
+from wdsproc.models.pretrained import load_quietly, noting_missing_weights, refuse_missing_weights
 from wdsproc.models.transfer import Device
 
 _MASK = "attention_mask"
@@ -36,12 +36,18 @@ class SentenceModel:
         dtype, self._device = dtype_named(precision), device
         # Without a dtype, a checkpoint computes in whatever it was saved in: float16 for sentence-t5.
         options = {"revision": revision, "device": device.name, "model_kwargs": {"dtype": dtype}}
-        self.network = SentenceTransformer(location, **options).to(dtype).eval()
+        with noting_missing_weights() as missing:
+            self.network = SentenceTransformer(location, **options).to(dtype).eval()
+        # Many checkpoints leave out BERT's pooler, because sentence-transformers pools the tokens itself.
+        reads_pooler = "pooler_output" in str(getattr(self.network[0], "modality_config", ""))
+        refuse_missing_weights(name for name in missing if reads_pooler or not name.startswith("pooler."))
         self._tokenizer: Any = getattr(self.network, "tokenizer", None)
         self.has_tokens = isinstance(self._tokenizer, PreTrainedTokenizerBase)
         self._prompt = self.network.prompts.get(self.network.default_prompt_name or "") or None
         if max_tokens is not None:
             self._set_limit(max_tokens)
+        elif self.has_tokens and (most := self._n_positions()):
+            self.network.max_seq_length = min(self.network.max_seq_length or most, most)
         # Two captions of different lengths show what the network takes, and how that is padded.
         self._example = self._preprocess(["a", "a b c d e f g h"])
         self._names = [name for name, value in self._example.items() if torch.is_tensor(value)]
@@ -118,12 +124,21 @@ class SentenceModel:
     def _set_limit(self, max_tokens: int) -> None:
         if not self.has_tokens:
             raise UsageError("it has no limit on tokens, so `max_tokens` does not apply")
-        config = getattr(getattr(self.network[0], "auto_model", None), "config", None)
-        most = getattr(config, "max_position_embeddings", None) or max_tokens
+        most = self._n_positions() or max_tokens
         least = self._tokenizer.num_special_tokens_to_add() + 1
         if not least <= max_tokens <= most:
             raise UsageError(f"`max_tokens` must be between {least} and {most} for it, not {max_tokens}")
         self.network.max_seq_length = max_tokens
+
+    def _n_positions(self) -> int | None:
+        """How many tokens the model has positions for, if it has such a limit."""
+        transformer = getattr(self.network[0], "auto_model", None)
+        table = getattr(getattr(transformer, "embeddings", None), "position_embeddings", None)
+        if isinstance(table, torch.nn.Embedding) and table.padding_idx is not None:
+            # MPNet and RoBERTa count positions from after the padding's, so 514 rows serve 512 tokens.
+            return table.num_embeddings - table.padding_idx - 1
+        declared = getattr(getattr(transformer, "config", None), "max_position_embeddings", None) or 0
+        return declared if declared > 0 else None
 
 
 @contextmanager

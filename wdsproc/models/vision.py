@@ -10,10 +10,10 @@ import transformers
 # At the top of transformers 5.17, this name asks for torchvision.
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-from wdsproc.errors import UsageError, name_some
-from wdsproc.models.device import dtype_named, to_numpy
+from wdsproc.errors import UsageError
+from wdsproc.models.device import dtype_named, exact_inference, to_numpy
 from wdsproc.models.preprocess import Preprocessing
-from wdsproc.models.pretrained import load_quietly
+from wdsproc.models.pretrained import load_quietly, noting_missing_weights, refuse_missing_weights
 
 
 @dataclass(frozen=True)
@@ -54,16 +54,10 @@ class VisionModel:
         if config.model_type == "clip":  # The image tower's own config often has a default here.
             self._config.projection_dim = config.projection_dim
         self._dtype = dtype_named(precision)
-        model, report = getattr(transformers, self._family.model_class).from_pretrained(
-            location,
-            revision=revision,
-            config=self._config,
-            dtype=self._dtype,
-            output_loading_info=True,
-            **self._family.options,
-        )
-        if missing := sorted(key for key in report["missing_keys"] if not key.endswith("num_batches_tracked")):
-            raise UsageError(f"its checkpoint lacks weights, which would be left random: {name_some(missing)}")
+        options = {"revision": revision, "config": self._config, "dtype": self._dtype, **self._family.options}
+        with noting_missing_weights() as missing:
+            model = getattr(transformers, self._family.model_class).from_pretrained(location, **options)
+        refuse_missing_weights(missing)
         self.network = model.to(device).eval()
         self.preprocessing = Preprocessing.declared_by(
             AutoImageProcessor.from_pretrained(location, revision=revision, backend="pil", trust_remote_code=False)
@@ -88,7 +82,7 @@ class VisionModel:
         return features.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
 
 
-@torch.inference_mode()
+@exact_inference()
 def embed_with_text_tower(location: str, revision: str | None, text: str) -> np.ndarray:
     """In the space of the same model's image embeddings."""
     load_quietly()
@@ -96,10 +90,15 @@ def embed_with_text_tower(location: str, revision: str | None, text: str) -> np.
     config = transformers.AutoConfig.from_pretrained(location, **place)
     if config.model_type not in ("clip", "siglip"):
         raise UsageError(f"{location} takes no text, so search this field by --key")
+    if (
+        config.model_type == "siglip"
+    ):  # Both generations learnt from lower case, but SigLIP 2's tokenizer keeps capitals.
+        text = text.lower()
     # SigLIP pools its last position, so it needs the padding that it was trained with.
     length = {"padding": "max_length", "truncation": True, "max_length": config.text_config.max_position_embeddings}
-    ids = transformers.AutoTokenizer.from_pretrained(location, **place)([text], return_tensors="pt", **length)[
-        "input_ids"
-    ]
-    model = transformers.AutoModel.from_pretrained(location, dtype=torch.float32, **place)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(location, **place)
+    ids = tokenizer([text], return_tensors="pt", **length)["input_ids"]
+    with noting_missing_weights() as missing:
+        model = transformers.AutoModel.from_pretrained(location, dtype=torch.float32, **place)
+    refuse_missing_weights(missing)
     return to_numpy(model.get_text_features(input_ids=ids).pooler_output[0])
