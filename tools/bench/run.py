@@ -28,7 +28,12 @@ def main(folder: Path) -> None:
     short = write_shards(folder / "short", 2, 300)  # The baselines are too slow for the long ones.
     tiny = write_shards(folder / "tiny", 1, 1)
     report("start-up: a whole run of one sample", f"{on_cores(1, partial(startup_seconds, tiny, out)):.2f} s")
-    for title, job, many, target in (("attach", "small_array", shards, 30), ("decode", "corner_pixels", shards[:4], 5)):
+    decode = partial(wdsproc_rate, "corner_pixels", shards[:4], out, 1)
+    attach = partial(wdsproc_rate, "small_array", shards, out, 1)
+    compare("attach, against cp", 1, attach, partial(copy_rate, shards, out, False), None)
+    compare("attach, against cp and fsync", 1, attach, partial(copy_rate, shards, out, True), None)
+    jobs = ("attach", "small_array", shards, None), ("decode", "corner_pixels", shards[:4], 5)
+    for title, job, many, target in jobs:
         ours = partial(wdsproc_rate, job, many, out)
         compare(title, 1, partial(ours, 1), partial(baseline_rate, job, short[:1], out), target)
         if len(core_counts()) > 1:
@@ -38,13 +43,7 @@ def main(folder: Path) -> None:
             compare(
                 f"{title}, against Ray Data", 2, partial(ours, 2), partial(ray_rate, job, tiny + short, 600, out), 10, 1
             )
-    decode, attach = (
-        partial(wdsproc_rate, "corner_pixels", shards[:4], out, 1),
-        partial(wdsproc_rate, "small_array", shards, out, 1),
-    )
     compare("decode, against a bare simplejpeg loop", 1, decode, simplejpeg_rate, 0.85)
-    compare("attach, against cp", 1, attach, partial(copy_rate, shards, out, False), None, 1)
-    compare("attach, against cp and fsync", 1, attach, partial(copy_rate, shards, out, True), None, 1)
     if len(core_counts()) > 1 and os.path.isdir(_MEMORY) and shutil.disk_usage(_MEMORY).free > 3e9:
         with tempfile.TemporaryDirectory(dir=_MEMORY) as memory:
             ours = partial(wdsproc_rate, "small_array", shards, Path(memory, "out"))

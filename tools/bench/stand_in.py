@@ -5,6 +5,7 @@ runs as it would on a GPU, and anything in it that would wait for a value raises
 """
 
 import gc
+import math
 import pickle
 import sys
 import threading
@@ -44,6 +45,14 @@ class StandInDevice(Device):
         self.seconds_per_row = seconds_per_row
         self.uploads: list[tuple[int, ...]] = []  # The shape of each copy to the device.
         self.batches: list[Batch] = []
+        self._host_memory = torch.empty(0, dtype=torch.uint8)
+
+    def host_buffer(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """torch reuses pinned memory, so no batch pays for fresh pages. Nothing reads this, so one buffer will do."""
+        n_bytes = math.prod(shape) * dtype.itemsize
+        if n_bytes > len(memory := self._host_memory):
+            memory = self._host_memory = torch.empty(n_bytes, dtype=torch.uint8)
+        return memory[:n_bytes].view(dtype).view(shape)
 
     def upload(self, buffer: torch.Tensor) -> torch.Tensor:
         self.uploads.append(tuple(buffer.shape))
