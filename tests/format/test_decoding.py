@@ -51,8 +51,9 @@ def read(selector, members):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_images_equal_pillows_in_both_layouts(field, data):
-    np.testing.assert_array_equal(read(field, {field: data}), pillow_rgb(data))
-    planes = Selector(field).fetch(Sample.from_bytes("k", {field: data})).decode_channels_first()
+    selector = {"field": field, "background": "none"}
+    np.testing.assert_array_equal(read(selector, {field: data}), pillow_rgb(data))
+    planes = Selector(selector).fetch(Sample.from_bytes("k", {field: data})).decode_channels_first()
     np.testing.assert_array_equal(planes, pillow_rgb(data).transpose(2, 0, 1))
 
 
@@ -60,15 +61,6 @@ def test_images_equal_pillows_in_both_layouts(field, data):
 def test_sixteen_bit_grey_is_scaled_not_clipped(format):
     data = encoded(Image.fromarray(np.array([[0, 257 * 100, 65535]], np.uint16)), format)
     assert read("png", {"png": data}).tolist() == [[[0] * 3, [100] * 3, [255] * 3]]
-
-
-@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF"])
-@pytest.mark.parametrize("orientation", range(2, 9))
-def test_no_decoder_applies_exif_orientation(format, orientation):
-    exif = Image.Exif()
-    exif[274] = orientation
-    found = read("img", {"img": encoded(RGB, format, exif=exif)})
-    np.testing.assert_array_equal(found, pillow_rgb(encoded(RGB, format)))
 
 
 @pytest.mark.filterwarnings("ignore:.*EXIF")

@@ -15,12 +15,16 @@ from wdsproc import Goal, SampleError, UsageError
 from wdsproc.analysis.goal import GoalOptions, make_goal
 from wdsproc.convert.pack_videos import pack_videos
 from wdsproc.convert.writer import ShardLimits
+from wdsproc.format.samples.sample import Sample
 from wdsproc.format.samples.selectors import Selector
-from wdsproc.format.samples.video import PendingVideo
 from wdsproc.models import neighbors
 
 FRAMES = np.stack([np.asarray(picture(seed, 32, 48)) for seed in range(40)])
 CODECS = {"mp4": "libx264", "webm": "libvpx-vp9", "gif": "gif"}
+
+
+def video(data):
+    return Selector({"field": "mp4", "as": "video"}).fetch(Sample.from_bytes("k", {"mp4": data}))
 
 
 def files(folder, *names):
@@ -117,17 +121,17 @@ def test_a_streamable_mp4_that_is_cut_anywhere_is_refused(tmp_path):
             container.mux(stream.encode(frame))
     with av.open(path) as container:
         starts = [packet.pos for packet in container.demux() if packet.size]
-    assert len(list(PendingVideo(path.read_bytes()).frames())) == 40
+    assert len(list(video(path.read_bytes()).frames())) == 40
     for end in (starts[20], starts[20] + 9, starts[-1]):
         with pytest.raises(SampleError, match=r"cut|damaged"):
-            list(PendingVideo(path.read_bytes()[:end]).frames())
+            list(video(path.read_bytes()[:end]).frames())
 
 
 def test_a_long_video_is_never_whole_in_memory(tmp_path):
     write_video(tmp_path / "long.mp4", [np.zeros((240, 320, 3), np.uint8)] * 300, 30)
     encoder, data = load_step(untrained(tmp_path)), (tmp_path / "long.mp4").read_bytes()
     tracemalloc.start()
-    (outcome,) = encoder([[PendingVideo(data)]], 8)
+    (outcome,) = encoder([[video(data)]], 8)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert outcome.outputs[""].shape == (300, 4) and peak < 300 * 240 * 320 * 3 / 5

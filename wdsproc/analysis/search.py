@@ -15,7 +15,7 @@ from wdsproc.format.samples.captions import captions_of
 from wdsproc.format.samples.sample import Sample
 from wdsproc.format.samples.selectors import Selector
 from wdsproc.format.storage.addresses import Addresses
-from wdsproc.steps.contents import contents_of
+from wdsproc.steps.contents import captions_read_by, contents_of
 from wdsproc.steps.origins import Entry, require_same_model
 from wdsproc.steps.recorded import embed_text
 from wdsproc.terminal import PassedOver, warn
@@ -106,7 +106,7 @@ def _unit(vectors: np.ndarray) -> np.ndarray:
 
 
 def _caption(sample: Sample, step: Entry | None, row: int) -> str | None:
-    source = Selector(step["options"]["from"]) if step and contents_of(step).of == "text" else None
+    source = captions_read_by(step) if step and contents_of(step).of == "text" else None
     if source and source.positions(sample.fields):
         texts = source.read(sample)
         return str(texts[row] if isinstance(texts, list) else texts).strip()

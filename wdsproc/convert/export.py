@@ -24,7 +24,7 @@ from wdsproc.format.storage.addresses import Addresses
 from wdsproc.format.storage.atomic import PendingFile, new_folder, write_whole
 from wdsproc.format.storage.byte_sources import CHUNK
 from wdsproc.steps.base import Contents
-from wdsproc.steps.contents import contents_of
+from wdsproc.steps.contents import captions_read_by, contents_of
 from wdsproc.terminal import count
 
 _Value = TypeVar("_Value")
@@ -65,7 +65,7 @@ def export_text_embeddings(shards: Addresses, output: Path, selector: Selector, 
     if step is None or contents_of(step) != Contents("embedding", "text", is_pooled=True):
         written = [field for step in declared(dataset.info, "steps").values() for field in step["fields"]]
         raise UsageError(f"no pooled `text` step wrote {selector.text}. Steps wrote: {name_some(written) or 'nothing'}")
-    texts = Selector(captions or step["options"]["from"])
+    texts = captions_read_by(step, captions)
 
     def pairs(sample: Sample) -> list[tuple[str, np.ndarray]]:
         found, rows = texts.read(sample), selector.read(sample)

@@ -13,7 +13,7 @@ from wdsproc.format.samples.fetching import fetch_together
 from wdsproc.format.storage.addresses import Addresses
 from wdsproc.loader.access.catalog import Catalog
 from wdsproc.loader.access.join import JoinedShard, join_shards
-from wdsproc.loader.batches.fields import FieldChoice, Fields, Stored, Values
+from wdsproc.loader.batches.fields import Draw, FieldChoice, Fields, Stored, Values
 from wdsproc.loader.batches.seeding import Transform
 from wdsproc.loader.loadable import BatchRequest, Loadable
 from wdsproc.terminal import warn
@@ -71,7 +71,7 @@ class ShardDataset(Loadable):
         return self._transform(sample) if self._transform else sample
 
     def fetch(self, request: BatchRequest) -> list[Any]:
-        samples = self.read(request.addresses.tolist())
+        samples = self.read(request.addresses.tolist(), (request.seed, request.epoch))
         if not self._transform:
             return samples
         numbers = self.catalog.starts[request.addresses[:, 0]] + request.addresses[:, 1]
@@ -94,7 +94,7 @@ class ShardDataset(Loadable):
         samples = [reader.sample(at) for reader in readers for at in range(min(len(reader), _SAMPLES_COMPARED))]
         return self._fields.varying(samples, self.info["fields"])
 
-    def read(self, addresses: Sequence[Sequence[int]]) -> list[Values]:
+    def read(self, addresses: Sequence[Sequence[int]], draw: Draw | None = None) -> list[Values]:
         """The samples at these pairs of shard and position, without the transform."""
         readers = self.catalog.readers({shard for shard, _ in addresses})
         try:
@@ -102,7 +102,7 @@ class ShardDataset(Loadable):
             if self.catalog.is_remote:
                 samples = fetch_together(list(map(self._fields.needed, samples)))
             stored = list(zip(samples, (self._shards[shard].base.location for shard, _ in addresses), strict=True))
-            return self._fields.decode(stored, as_batch=len(stored) > 1 and not self._transform)
+            return self._fields.decode(stored, as_batch=len(stored) > 1 and not self._transform, draw=draw)
         finally:  # After the reading, so that a change is caught whenever it came, and explains any other error.
             self.catalog.for_each(JoinedShard.check_unchanged, readers)
 

@@ -69,11 +69,11 @@ class Preprocessing:
 
     def shrink(self, frame: np.ndarray) -> np.ndarray:
         """From uint8 (H, W, 3) to uint8 (h, w, 3), within one level of Pillow. It uses one core, without the GIL."""
-        # With the channels last in memory, torch has a vectorised kernel for bytes.
-        pixels = torch.from_numpy(np.require(frame, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
         size = self.resized_size(*frame.shape[:2])
-        if size != frame.shape[:2]:
-            pixels = functional.interpolate(pixels, size, mode=self.filter, antialias=self.filter.startswith("bi"))
+        if self.filter.startswith("bi") and frame.strides[1] != frame.shape[2]:
+            pixels = self._shrink_turned(frame, size)
+        else:
+            pixels = self._resample_bytes(_channels_last(frame), size)
         crop_height, crop_width = self.crop or size
         cropped = _centre(_centre(pixels, 3, crop_width), 2, crop_height)
         return np.ascontiguousarray(cropped.numpy()[0].transpose(1, 2, 0))
@@ -90,6 +90,26 @@ class Preprocessing:
     def normalise(self, pixels: torch.Tensor) -> torch.Tensor:
         offset, factor = _affine(self, pixels.device)
         return pixels.to(torch.float32, memory_format=torch.contiguous_format, copy=True).mul_(factor).add_(offset)
+
+    def _shrink_turned(self, frame: np.ndarray, size: tuple[int, int]) -> torch.Tensor:
+        """A turned view is shrunk as it lies in memory, and turned afterwards. The values are the same."""
+        flipped = tuple(axis for axis in (0, 1) if frame.strides[axis] < 0)
+        stored = np.flip(frame, flipped)
+        if stored.strides[0] < stored.strides[1]:
+            # The upright picture's width has to be resized first, because each pass rounds to bytes.
+            narrowed = self._resample_bytes(_channels_last(stored.swapaxes(0, 1)), (size[1], frame.shape[0]))
+            pixels = self._resample_bytes(narrowed, (size[1], size[0])).transpose(2, 3)
+        else:
+            pixels = self._resample_bytes(_channels_last(stored), size)
+        small = np.flip(pixels[0].permute(1, 2, 0).numpy(), flipped)
+        if small.strides[2] == 1:  # Whole pixels copy three times as quickly as bytes.
+            small = np.ascontiguousarray(small.view("V3")).view(np.uint8)
+        return _channels_last(small)
+
+    def _resample_bytes(self, pixels: torch.Tensor, size: tuple[int, int]) -> torch.Tensor:
+        if pixels.shape[2:] == size:
+            return pixels
+        return functional.interpolate(pixels, size, mode=self.filter, antialias=self.filter.startswith("bi"))
 
     def _resample(self, pixels: torch.Tensor, size: tuple[int, int]) -> torch.Tensor:
         if pixels.shape[2:] == size:
@@ -112,6 +132,11 @@ def _affine(preprocessing: Preprocessing, device: torch.device) -> tuple[torch.T
     """Made once, because even so small a copy would wait for all that the GPU has yet to do."""
     mean, std = (torch.tensor(it, device=device).view(3, 1, 1) for it in (preprocessing.mean, preprocessing.std))
     return -mean / std, preprocessing.scale / std
+
+
+def _channels_last(frame: np.ndarray) -> torch.Tensor:
+    """(1, 3, H, W). With the channels last in memory, torch has a vectorised kernel for bytes."""
+    return torch.from_numpy(np.require(frame, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
 
 
 def _centre(pixels: torch.Tensor, axis: int, length: int) -> torch.Tensor:

@@ -1,14 +1,16 @@
 """What the engine needs from a step: its options, its identity, and an encoder."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, ValidationInfo
 
 from wdsproc.format.dataset.info import Info
+from wdsproc.format.samples.options import AS_STORED, Needs
 from wdsproc.format.samples.selectors import Selector
 from wdsproc.models.transfer import Device
 from wdsproc.steps.encoder import Encoder
@@ -17,6 +19,23 @@ from wdsproc.steps.pins import Pins
 Precision = Literal["float32", "bfloat16", "float16"]
 Count = Annotated[int, Field(gt=0, strict=True)]
 Texts = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+
+
+def _as_selectors(value: Any) -> Any:
+    specs = [value] if isinstance(value, str | Mapping) else value
+    for spec in specs if isinstance(specs, list | tuple) else ():
+        if not isinstance(spec, str | Mapping):
+            raise ValueError(f"a selector is text, or a mapping such as {{field: mp4, as: video}}, not {spec!r:.80}")
+        if isinstance(spec, Mapping) and spec.get("start") == "random":
+            raise ValueError("`start: random` is for the loader, since a step's results are computed only once")
+        try:
+            json.dumps(spec, sort_keys=True)
+        except TypeError as error:
+            raise ValueError(f"a selector holds only plain values, such as JSON can hold ({error})") from None
+    return specs
+
+
+Specs = Annotated[list[str | dict[str, Any]], BeforeValidator(_as_selectors)]
 
 
 def recipe_folder(validation: ValidationInfo) -> Path:
@@ -58,10 +77,11 @@ class Step(BaseModel, ABC):
     read_as_text: ClassVar[tuple[str, ...]] = ()
 
     use: str
-    sources: Texts = Field(alias="from", min_length=1, max_length=1)
+    sources: Specs = Field(alias="from", min_length=1, max_length=1)
     batch_size: Count | None = None
     dtype: Literal["float32", "float16", "float64"] = "float32"
     precision: Precision | None = None
+    _picture_rules: dict[str, str] | None = PrivateAttr(None)
 
     @classmethod
     def contents(cls, options: Mapping[str, Any]) -> Contents:
@@ -74,8 +94,20 @@ class Step(BaseModel, ABC):
         return self.use
 
     @property
+    def needs(self) -> Needs:
+        """How its fields are read, where `from` does not say."""
+        return Needs(arrays=True)
+
+    @property
     def selectors(self) -> list[Selector]:
-        return [Selector(text) for text in self.sources]
+        needs = replace(self.needs, rules=self._picture_rules)
+        return [Selector(spec, needs) for spec in self.sources]
+
+    @property
+    def source(self) -> str:
+        """The first selector in short form."""
+        first = self.sources[0]
+        return first if isinstance(first, str) else str(first["field"])
 
     @property
     def suffixes(self) -> list[str] | None:
@@ -84,7 +116,9 @@ class Step(BaseModel, ABC):
 
     def settled(self, pins: Pins) -> Self:
         """A copy with the defaults that depend on the machine or the day filled in."""
-        return self.model_copy(update={"precision": self.precision or "float32"})
+        step = self.model_copy(update={"precision": self.precision or "float32"})
+        step._picture_rules = pins.picture_rules()
+        return step
 
     def bound(self, upstream: Upstream) -> Self:
         """A settled step, completed from its input and checked against it."""
@@ -93,14 +127,18 @@ class Step(BaseModel, ABC):
     def identity(self, pins: Pins) -> dict[str, Any]:
         """All that decides a settled step's values. Defaults stay out, so a new option changes no old fingerprint."""
         options = self.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude=self.not_identifying)
-        return options | {"values_version": self.values_version}
+        selectors = self.selectors[: len(self.sources)]
+        return options | {"from": [selector.identity for selector in selectors], "values_version": self.values_version}
 
     def provenance(self, pins: Pins) -> dict[str, Any]:
         """What `dataset_info.json` says about a settled step, beside its fingerprint and fields."""
         options = self.model_dump(mode="json", by_alias=True, exclude=self.not_recorded)
         if len(self.sources) == 1:
             options["from"] = self.sources[0]
-        return {"use": self.use, "options": options, "precision": self.precision}
+        entry = {"use": self.use, "options": options, "precision": self.precision}
+        if self._picture_rules != AS_STORED and any(selector.rules for selector in self.selectors):
+            entry["pictures"] = self._picture_rules
+        return entry
 
     def summarise(self, counts: Mapping[str, float]) -> dict[str, Any]:
         """What to report, from the sums of its results' counts."""

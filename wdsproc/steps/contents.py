@@ -2,8 +2,10 @@
 
 from wdsproc.errors import UsageError
 from wdsproc.format.dataset.info import Info, declared
+from wdsproc.format.samples.selectors import Selector
 from wdsproc.steps import BUILT_IN
 from wdsproc.steps.base import Contents
+from wdsproc.steps.builtin.text import CAPTIONS
 from wdsproc.steps.origins import Entry
 
 MOTION_LATENTS, ACTION_TOKENS = Contents("latent", "motion"), Contents("tokens", "actions")
@@ -14,6 +16,11 @@ def contents_of(entry: Entry | None) -> Contents:
     if entry is None or entry["use"] not in BUILT_IN:
         return Contents()
     return BUILT_IN[entry["use"]].contents(entry["options"])
+
+
+def captions_read_by(entry: Entry, instead: str | None = None) -> Selector:
+    """The selector of a step that embedded text, or another that is read in the same way."""
+    return Selector(instead or entry["options"]["from"], CAPTIONS)
 
 
 def steps_that_wrote(info: Info, contents: Contents) -> dict[str, Entry]:

@@ -39,7 +39,7 @@ class StepCodeError(Exception):
 class Encoder:
     """One that needs no device gives its outcomes from `prepare`, and has none of the later methods."""
 
-    decodes_pictures: ClassVar[bool] = False  # It gets `PendingPixels` instead of arrays.
+    decodes_frames: ClassVar[bool] = False  # It gets `PendingFrames` instead of arrays.
     changes_inputs: ClassVar[bool] = False  # After a `forward` that failed, its rows must be prepared afresh.
     padding: Padding | None = None
 

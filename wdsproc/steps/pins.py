@@ -9,6 +9,7 @@ from typing import Any
 import xxhash
 
 from wdsproc.errors import UsageError
+from wdsproc.format.samples.options import AS_SHOWN, AS_STORED
 from wdsproc.format.storage.byte_sources import digest_of_file
 
 _ALWAYS_HASHED_BELOW = 1 << 20  # Two quick edits can leave a small file's size and time the same.
@@ -34,6 +35,12 @@ class Pins:
             return "bfloat16" if "float32" not in earlier and self._has_bfloat16() else "float32"
 
         return self._pin(f"precision of {use}", settle)
+
+    def picture_rules(self) -> dict[str, str]:
+        """Pictures decode as a viewer shows them, except in an output that was begun before that was recorded."""
+        is_begun = bool(self._recorded or self._earlier_steps)
+        rules = self._pin("pictures", lambda: "as stored" if is_begun else "as shown")
+        return AS_STORED if rules == "as stored" else AS_SHOWN
 
     def revision(self, repository: str, named: str | None) -> str:
         """A hub model's commit. A branch or tag that the recipe names is looked up every time."""

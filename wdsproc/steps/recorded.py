@@ -38,7 +38,7 @@ def _step_of(entry: Entry, device: str, moved: dict[str, Any]) -> Step:
     options = (
         entry["options"] | moved | {"use": entry["use"], "precision": precision, "revision": entry.get("revision")}
     )
-    pins = Pins({})
+    pins = Pins({}, earlier_steps=[] if "pictures" in entry else [entry])
     try:
         step = BUILT_IN[entry["use"]].model_validate(options, context={"folder": Path.cwd()}).settled(pins)
     except ValueError:

@@ -9,7 +9,7 @@ import numpy as np
 from wdsproc import terminal
 from wdsproc.errors import SampleError
 from wdsproc.format.dataset.discovery import ShardLocation
-from wdsproc.format.samples.pixels import PendingPixels
+from wdsproc.format.samples.images import PendingPixels
 from wdsproc.format.samples.sample import Sample
 from wdsproc.format.samples.selectors import Selector, group_fields
 from wdsproc.viewer.peek import spec_of

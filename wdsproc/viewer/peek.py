@@ -13,7 +13,7 @@ from wdsproc.format.dataset.discovery import ShardLocation
 from wdsproc.format.dataset.info import FieldSpec, add_specs
 from wdsproc.format.dataset.shard import OpenShard, error_context
 from wdsproc.format.samples import codecs
-from wdsproc.format.samples.pixels import PendingPixels
+from wdsproc.format.samples.images import PendingPixels
 from wdsproc.format.samples.selectors import Selector, group_fields
 
 _MOST_BYTES, _FIRST_BYTES = 16 << 20, 4 << 20

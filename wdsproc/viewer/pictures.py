@@ -13,7 +13,7 @@ from PIL import Image
 
 from wdsproc.errors import SampleError, UsageError
 from wdsproc.format.dataset.info import Info
-from wdsproc.format.samples import codecs, images, video
+from wdsproc.format.samples import codecs, images, video, video_files
 from wdsproc.format.samples.arrays import NPY_HEADER_BYTES, describe_npy
 from wdsproc.format.samples.sample import Sample
 from wdsproc.format.samples.selectors import Selector, group_fields
@@ -23,6 +23,8 @@ from wdsproc.terminal import warn
 from wdsproc.viewer.skeleton import draw_motion
 
 if TYPE_CHECKING:
+    from av import VideoFrame
+
     from wdsproc.inference.motion_codec import MotionCodec
 
 _DEFAULT_FPS = 12
@@ -62,9 +64,9 @@ class PreviewRenderer:
                 yield _film(field, (it.reshape(it.shape[-3:]) for it in pixels), side, self._fps / stride)
             elif kind in video.EXTENSIONS:
                 stride = min(3, max(1, _VIDEO_FRAMES // most_frames))
-                frames = video.video_frames(io.BytesIO(selector.read(sample)))
+                frames = video_files.video_frames(io.BytesIO(selector.read(sample)))
                 chosen = islice(frames, 0, most_frames * stride, stride)
-                timed = [(frame.time or 0, _shrunk(video.to_rgb(frame), side)) for frame in chosen]
+                timed = [(frame.time or 0, _shrunk(_as_shown(frame), side)) for frame in chosen]
                 if timed:
                     seconds = timed[-1][0] - timed[0][0]
                     fps = (len(timed) - 1) / seconds if seconds > 0 else _DEFAULT_FPS
@@ -124,6 +126,10 @@ def _thinned(length: int, most: int) -> tuple[range, int]:
 def _film(field: str, frames: Iterator[np.ndarray], side: int, fps: float) -> Film:
     first, *others = (_shrunk(pixels, side) for pixels in frames)
     return Film(field, [first, *(picture.resize(first.size) for picture in others)], fps)
+
+
+def _as_shown(frame: "VideoFrame") -> np.ndarray:
+    return video_files.turn_of(frame).view(video_files.to_rgb(frame, background="white"))
 
 
 def _shrunk(pixels: np.ndarray, side: int) -> Image.Image:

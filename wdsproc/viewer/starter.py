@@ -13,7 +13,7 @@ from wdsproc.format.dataset.dataset import open_dataset
 from wdsproc.format.dataset.discovery import shard_names, split_names
 from wdsproc.format.samples import codecs, video
 from wdsproc.format.samples.captions import caption_places
-from wdsproc.format.samples.pixels import PendingPixels
+from wdsproc.format.samples.images import PendingPixels
 from wdsproc.format.storage.addresses import PIPE, is_remote, local_path
 from wdsproc.viewer.peek import peek
 

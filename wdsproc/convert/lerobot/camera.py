@@ -9,7 +9,7 @@ import simplejpeg
 
 from wdsproc.convert.lerobot.layout import VideoSpan
 from wdsproc.errors import SampleError
-from wdsproc.format.samples.video import to_rgb, video_frames
+from wdsproc.format.samples.video_files import to_rgb, video_frames
 
 if TYPE_CHECKING:
     from av import VideoFrame

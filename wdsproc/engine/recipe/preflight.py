@@ -46,7 +46,10 @@ def _check(location: ShardLocation, fields: tuple[str, ...], steps: Sequence[Res
     for step, selector in _unmet(steps, fields):
         if later := next((other for other in steps if other is not step and other.may_write_for(selector)), None):
             raise UsageError(f"step {step.name} reads {selector.text}, so it must come after step {later.name}")
-        raise UsageError(f"step {step.name}: in {location}, {selector.missing(fields)}")
+        problem = f"step {step.name}: in {location}, {selector.missing(fields)}"
+        if not selector.has_default:
+            raise UsageError(problem)
+        warn(f"warning: {problem}. All of that shard's samples get the default")
     names = {field.lower() for field in fields}
     for step in steps:
         for field in (step.name + suffix for suffix in step.step.suffixes or []):

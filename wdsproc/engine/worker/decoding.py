@@ -9,7 +9,7 @@ from typing import Any
 from wdsproc.engine.recipe.fingerprints import ResolvedStep
 from wdsproc.engine.worker.shard_work import Item, ShardWork
 from wdsproc.errors import SampleError
-from wdsproc.format.samples.pixels import PendingPixels
+from wdsproc.format.samples.pending import PendingFrames, decoded
 from wdsproc.steps.batching import Row
 from wdsproc.steps.encoder import Encoder, Outcome, Prepared
 
@@ -145,7 +145,7 @@ def _prepare(encoder: Encoder, samples: Sequence[StagedSample]) -> None:
     for sample in samples:
         fetched, sample.values = sample.values or [], None
         try:
-            values.append(fetched if encoder.decodes_pictures else list(map(_decoded, fetched)))
+            values.append([_for_encoder(encoder, value) for value in fetched])
             readable.append(sample)
         except SampleError as error:
             sample.outcome = error
@@ -156,8 +156,8 @@ def _prepare(encoder: Encoder, samples: Sequence[StagedSample]) -> None:
             sample.outcome = prepared
 
 
-def _decoded(value: Any) -> Any:
-    return value.decode() if isinstance(value, PendingPixels) else value
+def _for_encoder(encoder: Encoder, value: Any) -> Any:
+    return value if encoder.decodes_frames and isinstance(value, PendingFrames) else decoded(value)
 
 
 def _next_piece(sample: StagedSample) -> list[Row]:

@@ -1,4 +1,4 @@
-"""From a member's bytes to a value, by the field's extension. Nothing here can run code from the data."""
+"""The formats that a field's extension names, other than pictures. Nothing here can run code from the data."""
 
 import gzip
 import io
@@ -10,16 +10,18 @@ from typing import Any
 import cbor2
 import msgpack
 
-from wdsproc.errors import SampleError, WdsprocError
-from wdsproc.format.samples import arrays, images
+from wdsproc.format.samples import arrays, text
+from wdsproc.format.samples.pending import as_sample_error
 from wdsproc.format.storage import limits
 
+JSON_EXTENSIONS = frozenset(["json", "jsn"])
 
-def _text(data: bytes) -> str:
+
+def decode_json(data: bytes, encoding: str | None = None) -> Any:
     try:
-        return data.decode("utf-8-sig")
+        return json.loads(text.decode_text(data, encoding) if encoding else data)
     except UnicodeDecodeError:
-        raise SampleError("not UTF-8 text") from None
+        raise text.wrong_encoding(None) from None
 
 
 def _tenbin(data: bytes) -> Any:
@@ -28,13 +30,12 @@ def _tenbin(data: bytes) -> Any:
     return [array.copy() for array in tenbin.decode_buffer(data)]
 
 
-_DECODERS: dict[str, Callable[[bytes], Any]] = {
-    **dict.fromkeys(("txt", "text", "transcript"), _text),
-    **dict.fromkeys(("cls", "cls2", "index", "inx", "id"), lambda data: int(_text(data))),
-    **dict.fromkeys(("json", "jsn"), lambda data: json.loads(_text(data))),
+DECODERS: dict[str, Callable[[bytes], Any]] = {
+    **dict.fromkeys(text.EXTENSIONS, text.decode_text),
+    **dict.fromkeys(("cls", "cls2", "index", "inx", "id"), lambda data: int(text.decode_text(data))),
+    **dict.fromkeys(JSON_EXTENSIONS, decode_json),
     **dict.fromkeys(("mp", "msg", "msgpack"), lambda data: msgpack.unpackb(data, strict_map_key=False)),
     **dict.fromkeys(("ten", "tb"), _tenbin),
-    **dict.fromkeys(images.EXTENSIONS, images.EncodedImage),
     "npy": arrays.decode_npy,
     "npz": arrays.decode_npz,
     "cbor": cbor2.loads,
@@ -47,31 +48,24 @@ def extension(field: str) -> str:
     return field.lower().removesuffix(".gz").rpartition(".")[2]
 
 
+def is_packed(field: str) -> bool:
+    return field[-3:].lower() == ".gz"
+
+
 def needs_torch(field: str) -> bool:
     """Whether the codec is webdataset's, whose import takes seconds."""
-    return _DECODERS.get(extension(field)) is _tenbin
+    return DECODERS.get(extension(field)) is _tenbin
 
 
 def decode(field: str, data: bytes) -> Any:
-    """The member's value: an `EncodedImage` for an image, and bytes for an extension that has no codec."""
+    """The value of a file that has this name and one of these formats."""
     try:
-        if field[-3:].lower() == ".gz":
-            data = _gunzip(data)
-        return _DECODERS.get(extension(field), bytes)(data)
+        return DECODERS[extension(field)](gunzip(data) if is_packed(field) else data)
     except Exception as error:
         raise as_sample_error(field, error) from None
 
 
-def as_sample_error(field: str, error: Exception) -> Exception:
-    """A decoder works on bytes in memory, so nearly all that it raises is the member's fault."""
-    if isinstance(error, SampleError):
-        return SampleError(f"{field}: {error}")
-    if isinstance(error, MemoryError | ImportError | WdsprocError):
-        return error
-    return SampleError(f"{field}: cannot be decoded ({type(error).__name__}: {error})")
-
-
-def _gunzip(data: bytes) -> bytes:
+def gunzip(data: bytes) -> bytes:
     with gzip.open(io.BytesIO(data)) as stream:
         inflated = stream.read(limits.INFLATED_BYTES.value + 1)
     limits.INFLATED_BYTES.check(len(inflated), "the unpacked member")

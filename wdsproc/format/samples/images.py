@@ -1,120 +1,146 @@
-"""Images as uint8 RGB. The size is read first, so that the caller can say where the pixels go.
+"""Kind `image`: uint8 RGB. The size is read first, so that the caller can say where the pixels go."""
 
-Pixels come as they are stored: EXIF orientation is not applied, and alpha is dropped.
-"""
-
-import io
-from typing import TYPE_CHECKING, ClassVar
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
-import simplejpeg
 
 from wdsproc.errors import SampleError
+from wdsproc.format.samples import jpeg, picture_files
+from wdsproc.format.samples.appearance import NO_TURN, copy_pixels, over_background
+from wdsproc.format.samples.options import Options, Size
+from wdsproc.format.samples.pending import PendingFrames, as_sample_error
 from wdsproc.format.storage import limits
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-EXTENSIONS = frozenset(
-    [
-        "jpg",
-        "jpeg",
-        "jfif",
-        "png",
-        "webp",
-        "bmp",
-        "tif",
-        "tiff",
-        "ppm",
-        "pgm",
-        "pbm",
-        "pnm",
-        "avif",
-        "jp2",
-        "img",
-        "image",
-    ]
-)
-# Left to itself Pillow tries every format it knows, and for some of them it starts another program.
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
-_HARMLESS_JPEG_WARNING = "Invalid SOS parameters"  # Some phones write these; the pixels are whole.
-_ORIENTATION_TAG = 274
-_START_OF_SCAN, _SMALL_JPEG_BYTES = b"\xff\xda", 32 << 10
+EXTENSIONS = frozenset("jpg jpeg jfif png webp bmp tif tiff ppm pgm pbm pnm avif jp2 img image".split())  # noqa: SIM905
+_DARK_BELOW = 1 << 14  # Of 16-bit values. Sensors give 10, 12 or 14 bits.
 
 
 class EncodedImage:
-    __slots__ = ("_data", "_is_plain_jpeg", "shape")
+    __slots__ = ("_data", "_jpeg", "_options", "_size", "_turn", "field", "shape")
 
-    # Small frames mostly have the very header of the one before, and comparing it is far cheaper than parsing it.
-    _last_plain_jpeg: ClassVar[tuple[bytes, tuple[int, int, int]]] = b"", (0, 0, 3)
+    def __init__(self, field: str, data: bytes, options: Options) -> None:
+        self.field, self._data, self._options = field, data, options
+        self._jpeg = jpeg.read_header(data)
+        if self._jpeg:
+            height, width, turn = self._jpeg
+            picture_files.check_size(height, width)
+            self._turn = turn if options.orientation == "upright" else NO_TURN
+        else:
+            image = picture_files.open_picture(data)
+            width, height = image.size
+            self._turn = picture_files.turn_for(image, data, options.orientation)
+        self._size = size = self._turn.size(height, width)  # Once turned.
+        if options.size:
+            picture_files.check_size(*(size := options.resized(*size)))
+        self.shape = (*size, 3)
 
-    def __init__(self, data: bytes) -> None:
-        self._data = data
-        header, self.shape = EncodedImage._last_plain_jpeg
-        if header and data.startswith(header) and self.shape[0] * self.shape[1] <= limits.IMAGE_PIXELS.value:
-            self._is_plain_jpeg = True
-            return
-        try:
-            height, width, colorspace, _ = simplejpeg.decode_jpeg_header(data)
-            self._is_plain_jpeg = colorspace not in ("CMYK", "YCCK")
-        except (ValueError, KeyError):  # Another format, or a chroma layout that simplejpeg has no name for.
-            self._is_plain_jpeg = False
-            image = _open(data)
-            width, height = image.size[:: -1 if _tiff_orientation(image) > 4 else 1]
-        if height * width > limits.IMAGE_PIXELS.value:
-            raise limits.IMAGE_PIXELS.refusal(f"the image ({width} x {height})")
-        self.shape = (height, width, 3)
-        if self._is_plain_jpeg and len(data) < _SMALL_JPEG_BYTES:
-            EncodedImage._last_plain_jpeg = data[: data.rfind(_START_OF_SCAN)], self.shape
+    def decode(self, notices: set[str], needed: Size | None = None) -> np.ndarray:
+        """uint8 (H, W, 3), perhaps as a turned view. With `fast`, it may be smaller than `shape`."""
+        size = self._size
+        if self._options.size:
+            needed = self.shape[0], self.shape[1]
+        if self._jpeg:
+            if self._options.fast and needed:
+                size = jpeg.reduced_size(size, needed)
+            pixels = np.empty((*self._turn.size(*size), 3), np.uint8)
+            jpeg.decode_into(self._data, self._jpeg, pixels, notices)
+        else:
+            pixels = _rgb(picture_files.open_picture(self._data), self._options.background, notices)
+        pixels = self._turn.view(pixels)
+        return _resized(pixels, needed) if self._options.size and needed else pixels
 
-    def decode_into(self, pixels: np.ndarray) -> None:
+    def decode_into(self, pixels: np.ndarray, notices: set[str]) -> None:
         """Fill uint8 (H, W, 3), or the first three channels of (H, W, 4)."""
-        if self._is_plain_jpeg:
+        if self._jpeg and self._turn == NO_TURN and not self._options.size:
+            jpeg.decode_into(self._data, self._jpeg, pixels, notices)
+        else:
+            copy_pixels(self.decode(notices), pixels[..., :3])
+
+
+class PendingPixels(PendingFrames):
+    """An image (H, W, 3) or a sequence of them (T, H, W, 3), measured but not yet decoded."""
+
+    __slots__ = ("_images", "shape")
+
+    def __init__(self, images: Sequence[EncodedImage], is_sequence: bool) -> None:
+        self._images, first = images, images[0].shape
+        for image in images:
+            if image.shape != first:
+                raise SampleError(
+                    f"the frames differ in size: {images[0].field} is {first[1]} x {first[0]}, "
+                    f"but {image.field} is {image.shape[1]} x {image.shape[0]}"
+                )
+        self.shape = (len(images), *first) if is_sequence else first
+        super().__init__(math.prod(self.shape))
+        limits.SEQUENCE_BYTES.check(self.nbytes, "the decoded sequence")
+
+    @property
+    def is_one_picture(self) -> bool:
+        return len(self.shape) == 3
+
+    def decode(self) -> np.ndarray:
+        pixels = np.empty(self.shape, np.uint8)
+        for image, frame in zip(self._images, pixels.reshape(-1, *self.shape[-3:]), strict=True):
+            self._decode_into(image, frame)
+        return pixels
+
+    def frames(self, needed: Callable[[int, int], Size] | None = None) -> Iterator[np.ndarray]:
+        needed_size = needed(self.shape[-3], self.shape[-2]) if needed else None
+        for image in self._images:
             try:
-                simplejpeg.decode_jpeg(self._data, "RGB" if pixels.shape[2] == 3 else "RGBX", buffer=pixels)
-                return
-            except ValueError as error:
-                # Pillow would paint over damaged data without a word.
-                if _HARMLESS_JPEG_WARNING not in str(error):
-                    raise SampleError(f"damaged JPEG ({error})") from None
-        pixels[..., :3] = _rgb(_open(self._data))
+                frame = image.decode(self.notices, needed_size)
+            except Exception as error:
+                raise as_sample_error(image.field, error) from None
+            yield frame
+
+    def decode_channels_first(self, buffer: np.ndarray | None = None) -> np.ndarray:
+        """The pixels as (3, H, W) or (T, 3, H, W), in `buffer` if one of `nbytes` is given."""
+        height, width, _ = self.shape[-3:]
+        planes = (np.empty(self.nbytes, np.uint8) if buffer is None else buffer).reshape(-1, 3, height * width)
+        scratch = np.empty(height * width * 4 + 2, np.uint8)
+        frame = scratch[:-2].reshape(height, width, 4)
+        # Each channel is the low byte of a word. Narrowing words is three times as quick as transposing bytes.
+        words = np.ndarray((3, height * width), "<u4", scratch, strides=(1, 4))
+        for image, target in zip(self._images, planes, strict=True):
+            self._decode_into(image, frame)
+            np.copyto(target, words, casting="unsafe")
+        return planes.reshape(*self.shape[:-3], 3, height, width)
+
+    def _decode_into(self, image: EncodedImage, frame: np.ndarray) -> None:
+        try:
+            image.decode_into(frame, self.notices)
+        except Exception as error:
+            raise as_sample_error(image.field, error) from None
 
 
-def _open(data: bytes) -> "Image":
-    from PIL import Image, UnidentifiedImageError
-
-    if Image.MAX_IMAGE_PIXELS is not None:
-        Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, limits.IMAGE_PIXELS.value)
-    try:
-        return Image.open(io.BytesIO(data), formats=_FORMATS)
-    except UnidentifiedImageError:
-        raise SampleError(f"not an image, or a damaged one: it starts with {data[:16]!r}") from None
-    except Image.DecompressionBombError:
-        raise limits.IMAGE_PIXELS.refusal("the image") from None
-
-
-def _tiff_orientation(image: "Image") -> int:
-    """TIFF is the one format that Pillow turns upright unasked, which has to be undone."""
-    return int(image.getexif().get(_ORIENTATION_TAG, 1)) if image.format == "TIFF" else 1
-
-
-def _rgb(image: "Image") -> np.ndarray:
-    from PIL.Image import Transpose
-
-    undo = {
-        2: Transpose.FLIP_LEFT_RIGHT,
-        3: Transpose.ROTATE_180,
-        4: Transpose.FLIP_TOP_BOTTOM,
-        5: Transpose.TRANSPOSE,
-        6: Transpose.ROTATE_90,
-        7: Transpose.TRANSVERSE,
-        8: Transpose.ROTATE_270,
-    }.get(_tiff_orientation(image))
-    if undo is not None:
-        image = image.transpose(undo)
+def _rgb(image: "Image", background: str, notices: set[str]) -> np.ndarray:
+    if picture_files.is_animated(image):
+        notices.add("animations_read_as_pictures")
     if image.mode == "F":
-        raise SampleError("a floating-point image has no fixed range. Store it as .npy")
+        raise SampleError("a floating-point image has no fixed range. Read it with `as: raw`")
     if image.mode.startswith("I"):  # Pillow's own conversion would clip 16-bit grey at 255.
-        return np.expand_dims(np.asarray(image).clip(0, 0xFFFF) >> 8, 2)
+        values = np.asarray(image)
+        if 0 < values.max() < _DARK_BELOW:
+            notices.add("dark_16_bit_pictures")
+        grey = (values.clip(0, 0xFFFF) >> 8).astype(np.uint8)
+        if background != "none" and "transparency" in image.info:
+            grey[values == image.info["transparency"]] = 255 if background == "white" else 0
+        return np.dstack([grey] * 3)
+    if background != "none" and image.has_transparency_data:
+        return over_background(picture_files.with_alpha(image), background)
     image.info.pop("transparency", None)
     return np.asarray(image.convert("RGB"))
+
+
+def _resized(pixels: np.ndarray, size: Size) -> np.ndarray:
+    from PIL import Image
+
+    if not pixels.flags.c_contiguous:
+        turned, pixels = pixels, np.empty(pixels.shape, np.uint8)
+        copy_pixels(turned, pixels)
+    return np.asarray(Image.fromarray(pixels).resize((size[1], size[0]), Image.Resampling.BICUBIC))

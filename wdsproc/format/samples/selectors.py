@@ -1,57 +1,86 @@
-"""Selectors name what to read from a sample: `jpg`, `jpg;png`, `frame_*.jpg`, `meta.json:label`, `__key__`."""
+"""Selectors name what to read from a sample: `jpg`, `jpg;png`, `frame_*.jpg`, `meta.json:label`, `__key__`.
 
-import re
+In long form, a selector is a mapping that also says how to decode the field.
+"""
+
 from collections.abc import Iterable, Sequence
+from copy import deepcopy
 from fnmatch import fnmatchcase
-from functools import lru_cache
 from typing import Any
 
 import jmespath
 import numpy as np
 
 from wdsproc.errors import SampleError, UsageError, name_some, suggestion
-from wdsproc.format.samples import codecs
-from wdsproc.format.samples.images import EXTENSIONS, EncodedImage
-from wdsproc.format.samples.pixels import PendingPixels
-from wdsproc.format.samples.sample import Sample, numeric_order, repeated_field
+from wdsproc.format.samples import codecs, kinds, tensors, video
+from wdsproc.format.samples.long_form import LongForm, Spec
+from wdsproc.format.samples.options import AS_STORED, Needs
+from wdsproc.format.samples.patterns import NUMBER, WILDCARD, filtered, match
+from wdsproc.format.samples.patterns import group_fields as group_fields
+from wdsproc.format.samples.pending import Pending, decoded
+from wdsproc.format.samples.sample import Sample, repeated_field
 
 KEY = "__key__"
-_FRAME_NUMBER = re.compile(rf"(?<=[._-])[0-9]+(?=\.({'|'.join(EXTENSIONS)})$)", re.IGNORECASE)
-_NUMBER = "\0"  # In a pattern, where `*` would also take in frame_0_mask.png. No field name holds it.
-_WILDCARD = re.compile(r"[*?]|\[[^]]+\]")
+_NO_NEEDS = Needs()
+_NULL = "\0null"  # This stands in for null, where JMESPath would not tell that from a missing key.
 
 
 class Selector:
-    def __init__(self, text: str) -> None:
-        self.text = text
-        names, colon, expression = text.partition(":")
+    def __init__(self, spec: Spec, needs: Needs = _NO_NEEDS) -> None:
+        self._form, self._needs = LongForm.parse(spec, needs.rules), needs
+        self.text, self.options, self._kind = self._form.text, self._form.options, self._form.kind
+        self.has_default = "default" in self._form.written
+        names, colon, expression = self.text.partition(":")
         self.patterns = tuple(name.strip().lower() for name in names.split(";"))
         if not all(self.patterns):
-            raise UsageError(f"the selector '{text}' lacks a field name")
+            raise UsageError(f"the selector '{self.text}' lacks a field name")
         try:
             self._expression = jmespath.compile(expression) if colon else None
         except jmespath.exceptions.JMESPathError as error:
-            raise UsageError(f"the selector '{text}' has a bad JMESPath expression: {error}") from None
+            raise UsageError(f"the selector '{self.text}' has a bad JMESPath expression: {error}") from None
+        if colon and self._kind == "text":  # That is said of what the expression finds.
+            self._kind = None
+        if colon and self._kind and not kinds.KINDS[self._kind].can_be_searched:
+            raise UsageError(f"the selector '{self.text}': `as: {self._kind}` does not go with a JMESPath expression")
+        if not isinstance(spec, str):
+            self._form.require_options_of(self._possible_kinds())
 
     @classmethod
     def of_field(cls, field: str) -> "Selector":
         """For a name that came from `group_fields`, in which `:` and `;` mean nothing and `*` is a number."""
         selector = cls("*")
-        selector.text, selector.patterns = field, (field.lower().replace("*", _NUMBER),)
+        selector.text, selector.patterns = field, (field.lower().replace("*", NUMBER),)
         return selector
 
     @property
     def is_key(self) -> bool:
         return self.text == KEY
 
+    @property
+    def gives_clips(self) -> bool:
+        """Whether the value is a video's frames, whose number no header of the dataset tells."""
+        is_video_file = any(codecs.extension(pattern) in video.EXTENSIONS for pattern in self.patterns)
+        return self._kind == "video" or (self._kind == "raw" and is_video_file)
+
+    @property
+    def rules(self) -> dict[str, str]:
+        """How pictures are turned and what lies behind them, as far as this selector may meet a picture."""
+        taken = {name for kind in self._possible_kinds() for name in kind.options}
+        return {name: getattr(self.options, name) for name in AS_STORED if name in taken}
+
+    @property
+    def identity(self) -> Spec:
+        """For a step's fingerprint."""
+        return self._form.identity(self.rules)
+
     def positions(self, fields: tuple[str, ...]) -> tuple[int, ...]:
         """The members that this selects, in numeric order."""
-        return _match(self.patterns, fields)[0]
+        return match(self.patterns, fields)[0]
 
     def may_match(self, prefix: str, suffix: str) -> bool:
         """Whether this could select some field with this beginning and end. It errs towards yes."""
         for pattern in self.patterns:
-            head, *rest = _WILDCARD.split(pattern)
+            head, *rest = WILDCARD.split(pattern)
             tail = rest[-1] if rest else head
             begins = head.startswith(prefix) or (rest and prefix.startswith(head))
             if begins and (tail.endswith(suffix) or (rest and suffix.endswith(tail))):
@@ -60,23 +89,31 @@ class Selector:
 
     def read(self, sample: Sample) -> Any:
         """The decoded value."""
-        value = self.fetch(sample)
-        return value.decode() if isinstance(value, PendingPixels) else value
+        return decoded(self.fetch(sample))
 
     def fetch(self, sample: Sample) -> Any:
-        """The decoded value, except that images come as `PendingPixels`."""
+        """The value, which is `Pending` where decoding it is costly."""
         if self.is_key:
             return sample.key
-        positions, is_sequence = _match(self.patterns, sample.fields)
+        positions, is_glob = match(self.patterns, sample.fields)
         if not positions:
+            if self.has_default:
+                return self._default()
             raise SampleError(self.missing(sample.fields))
+        positions = positions[:: self._needs.stride] if is_glob else positions
         fields = tuple([sample.fields[position] for position in positions])
         if repeated := repeated_field(fields):
             raise SampleError(f"the field {repeated} occurs twice")
-        values = list(map(codecs.decode, fields, sample.read(positions)))
+        values = kinds.open_members(sample, positions, fields, self._kind, self._needs.kinds, self.options)
         if self._expression is not None:
             values = [self._search(field, value) for field, value in zip(fields, values, strict=True)]
-        return _combine(fields, values, is_sequence)
+        if self.has_default:
+            values = [self._default() if value is None else value for value in values]
+        if self._kind == "tensor" and self._needs.arrays:
+            values = list(map(tensors.as_array, values))
+        if self._needs.stride > 1 and not is_glob:
+            return _thinned(kinds.combine(fields, values, is_glob), self._needs.stride)
+        return kinds.combine(fields, values, is_glob)
 
     def missing(self, fields: Sequence[str]) -> str:
         """Why none of these fields is selected."""
@@ -96,10 +133,33 @@ class Selector:
             found = self._expression.search(value)
         except jmespath.exceptions.JMESPathError as error:
             raise SampleError(f"{field}: {error}") from None
-        if found is None:
-            known = f". Its keys are: {name_some(map(str, value))}" if isinstance(value, dict) else ""
-            raise SampleError(f"{field} has no value at '{self._expression.expression}'{known}")
-        return found
+        if found is not None or self.has_default:
+            return found
+        path = self._expression.expression
+        if _is_null(self._expression, value):
+            raise SampleError(f"{field}: '{path}' is null. Give the selector a `default:` for such samples")
+        known = f". Its keys are: {name_some(map(str, value))}" if isinstance(value, dict) else ""
+        raise SampleError(f"{field} has no value at '{path}'{known}")
+
+    def _default(self) -> Any:
+        """A copy, since a step may change what it gets. In place of an array, numbers become an array."""
+        value = deepcopy(self._form.written["default"])
+        is_for_array = self._expression is None and {codecs.extension(it) for it in self.patterns} == {"npy"}
+        if not (is_for_array and isinstance(value, list | int | float)):
+            return value
+        array = np.asarray(value)
+        return array.astype(np.float32) if array.dtype == np.float64 else array
+
+    def _possible_kinds(self) -> set[kinds.Kind]:
+        """Those that may read the field, as far as the patterns tell."""
+        possible: set[kinds.Kind] = set()
+        for pattern in () if self.is_key else self.patterns:
+            *wildcards, tail = WILDCARD.split(pattern.removesuffix(".gz"))
+            if wildcards and "." not in tail:
+                possible |= kinds.any_candidates(self._kind, self._needs.kinds)
+            else:
+                possible.update(kinds.candidates(pattern, self._kind, self._needs.kinds))
+        return {kind for kind in possible if kind.can_be_searched or self._expression is None}
 
 
 class FieldFilter:
@@ -109,55 +169,27 @@ class FieldFilter:
         self.patterns = tuple(pattern.strip().lower() for pattern in patterns)
 
     def positions(self, fields: tuple[str, ...]) -> tuple[int, ...]:
-        return _filter(self.patterns, fields)
+        return filtered(self.patterns, fields)
 
     def __contains__(self, field: str) -> bool:
         return bool(self.positions((field,)))
 
 
-def group_fields(fields: Iterable[str]) -> list[str]:
-    """The fields' names, with numbered frames as one glob: `frame_*.jpg` for `frame_0007.jpg`."""
-    return list(dict.fromkeys(_FRAME_NUMBER.sub("*", field, count=1) for field in fields))
+def _thinned(value: Any, stride: int) -> Any:
+    if isinstance(value, Pending):
+        value.thin(stride)
+    return value[::stride] if getattr(value, "ndim", 0) == 4 else value
 
 
-@lru_cache(maxsize=4096)
-def _match(patterns: tuple[str, ...], fields: tuple[str, ...]) -> tuple[tuple[int, ...], bool]:
-    """The positions that the first matching pattern selects, and whether it is a glob."""
-    names = [field.lower() for field in fields]
-    for pattern in patterns:
-        if exact := tuple(position for position, name in enumerate(names) if name == pattern):
-            return exact, False
-        if matches := [position for position, name in enumerate(names) if _fits(name, pattern)]:
-            return tuple(sorted(matches, key=lambda position: numeric_order(names[position]))), True
-    return (), False
+def _is_null(expression: Any, value: Any) -> bool:
+    def marked(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {name: marked(inner) for name, inner in item.items()}
+        if isinstance(item, list):
+            return list(map(marked, item))
+        return _NULL if item is None else item
 
-
-def _fits(name: str, pattern: str) -> bool:
-    if _NUMBER not in pattern:
-        return fnmatchcase(name, pattern)
-    return re.fullmatch(r"(?:[0-9]+|\*)".join(map(re.escape, pattern.split(_NUMBER))), name) is not None
-
-
-@lru_cache(maxsize=4096)
-def _filter(patterns: tuple[str, ...], fields: tuple[str, ...]) -> tuple[int, ...]:
-    kept = set(range(len(fields))) if patterns and patterns[0].startswith("!") else set()
-    for pattern in patterns:
-        matches = set(_match(tuple(pattern.removeprefix("!").split(";")), fields)[0])
-        kept = kept - matches if pattern.startswith("!") else kept | matches
-    return tuple(sorted(kept))
-
-
-def _combine(fields: tuple[str, ...], values: list[Any], is_sequence: bool) -> Any:
-    kinds = set(map(type, values))
-    if kinds == {EncodedImage}:
-        return PendingPixels(fields, values, is_sequence)
-    if not is_sequence:
-        return values[0]
-    if EncodedImage in kinds:
-        raise SampleError(f"the glob matches both images and other fields: {name_some(group_fields(fields))}")
-    if kinds != {np.ndarray}:
-        return values
-    if len({value.shape for value in values}) > 1:
-        shapes = (f"{field} {value.shape}" for field, value in zip(fields, values, strict=True))
-        raise SampleError(f"arrays of different shapes cannot be stacked: {name_some(shapes)}")
-    return np.stack(values)
+    try:
+        return expression.search(marked(value)) is _NULL
+    except (jmespath.exceptions.JMESPathError, TypeError):
+        return False

@@ -1,93 +1,172 @@
-"""Video files, decoded a frame at a time with PyAV."""
+"""Kind `video`: uint8 (T, H, W, 3). A clip is found by seeking, and decoded a frame at a time."""
 
-import io
-import re
-from collections.abc import Generator, Iterator
-from itertools import islice
-from typing import IO, TYPE_CHECKING
+import math
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
-from wdsproc.errors import SampleError, require_extra
+from wdsproc.errors import SampleError
+from wdsproc.format.samples import picture_files, video_files
+from wdsproc.format.samples.appearance import NO_TURN
+from wdsproc.format.samples.member import WHOLE_UP_TO, Member
+from wdsproc.format.samples.options import Options, Size
+from wdsproc.format.samples.pending import PendingFrames, as_sample_error
 from wdsproc.format.storage import limits
 
 if TYPE_CHECKING:
-    from av import VideoFrame, VideoStream
+    from av import VideoFrame
 
+# The usual names of video files. Without `as: video`, only a step that reads videos decodes them.
 EXTENSIONS = frozenset(["mp4", "m4v", "mov", "webm", "mkv", "avi", "gif"])
 
-# Left to itself FFmpeg takes a playlist for a video, and opens whatever that names.
-_CONTAINERS = {"format_whitelist": "mov,matroska,avi,gif", "protocol_whitelist": "none"}
-_DURATION_SLACK = 0.5
 _DECODER_BYTES = 8 << 20  # A guess at what an open decoder holds.
+_TIME_SLACK = 0.00075  # Matroska rounds timestamps to milliseconds.
 
 
-def video_frames(file: IO[bytes], start: float = 0.0) -> Generator["VideoFrame"]:
-    """In order, from the key frame at or before `start` seconds. A damaged or cut file raises where that shows."""
-    require_extra("video", "av")
-    import av
+class PendingVideo(PendingFrames):
+    """Times are in seconds from the video's first frame, whatever timestamp that has."""
 
-    try:
-        with av.open(file, "r", container_options=_CONTAINERS, metadata_errors="ignore") as container:
-            if not container.streams.video or container.streams.video[0].codec_context is None:
-                raise SampleError("the file has no video stream that FFmpeg can decode")
-            stream = container.streams.video[0]
-            most_pixels = limits.IMAGE_PIXELS.value
-            if stream.width * stream.height > most_pixels:
-                raise limits.IMAGE_PIXELS.refusal(f"a frame ({stream.width} x {stream.height})")
-            # Without `explode`, a decoder paints over damage.
-            stream.codec_context.options = {"err_detect": "explode", "max_pixels": str(min(most_pixels, 2**31 - 1))}
-            if start > 0 and stream.time_base:
-                container.seek(int(start / stream.time_base), stream=stream)
-            n_packets, end = 0, 0.0
-            for packet in container.demux(stream):
-                if packet.is_corrupt:
-                    raise SampleError("the video is cut or damaged")
-                n_packets += packet.size > 0
-                for frame in packet.decode():
-                    end = (frame.time or 0.0) + float((frame.duration or 0) * (frame.time_base or 0))
-                    yield frame
-            if not start and _is_cut(file, stream, n_packets, end):
-                raise SampleError(f"the video is cut: it ends after {n_packets:,} frames, before its stated end")
-    except av.error.MemoryError:
-        raise
-    except av.FFmpegError as error:
-        raise SampleError(f"not a video, or a damaged one ({error.strerror})") from None
+    def __init__(self, field: str, member: Member, options: Options) -> None:
+        super().__init__(min(member.size, WHOLE_UP_TO) + _DECODER_BYTES)
+        self._field, self._member, self._options = field, member, options
+        self._share, self._stride = 0.0, 1
+
+    def thin(self, stride: int) -> None:
+        self._stride = stride
+
+    def place(self, share: float) -> None:
+        self._share = share
+
+    def decode(self) -> np.ndarray:
+        return _stack(self.frames())
+
+    def decode_channels_first(self) -> np.ndarray:
+        return _stack(frame.transpose(2, 0, 1) for frame in self.frames())
+
+    def frames(self, needed: Callable[[int, int], Size] | None = None) -> Iterator[np.ndarray]:
+        """A video that changes size is scaled to that of its first frame, as FFmpeg does."""
+        try:
+            chosen = islice(self._clip(), 0, self._options.frames, self._stride)
+            if (first := next(chosen, None)) is None:
+                start = self._options.start
+                raise SampleError(f"the video ends before `start: {start}`" if start else "the video has no frames")
+            turn = video_files.turn_of(first) if self._options.orientation == "upright" else NO_TURN
+            size = turn.size(*self._options.resized(*turn.size(first.height, first.width)))
+            picture_files.check_size(*size)
+            for frame in chain([first], chosen):
+                yield turn.view(self._pixels(frame, size))
+        except Exception as error:
+            raise as_sample_error(self._field, error) from None
+
+    def _pixels(self, frame: "VideoFrame", size: Size) -> np.ndarray:
+        return video_files.to_rgb(frame, size, self._options.background, self.notices)
+
+    def _clip(self) -> Iterator["VideoFrame"]:
+        options = self._options
+        video = _Animation(self._member) if picture_files.is_picture(self._member.head()) else _Video(self._member)
+        if not (options.start or options.fps):
+            return video.from_time(0.0)
+        origin = video.origin()
+        start = self._random_start(video, origin) if options.start == "random" else origin + options.start
+        frames = video.from_time(start if start > origin else 0.0)
+        return _frames_at(_with_ends(frames), start, options.fps)
+
+    def _random_start(self, video: "_Video", origin: float) -> float:
+        """Uniform among the starts that leave a whole clip. A video that is too short is read from its beginning."""
+        count, fps = self._options.frames or 1, self._options.fps
+        times, end = video.timeline(origin)
+        n_starts = len(times) - count + 1
+        if fps:
+            n_starts = int(np.searchsorted(times, end - (count - 1) / fps - 2 * _TIME_SLACK))
+        return float(times[int(self._share * n_starts)]) if n_starts > 0 else origin
 
 
-class PendingVideo:
-    """A video file in memory, of which frames 0, s, 2s, ... are wanted."""
+class _Video:
+    def __init__(self, member: Member) -> None:
+        self._file: IO[bytes] = member.open()
 
-    def __init__(self, data: bytes, stride: int = 1) -> None:
-        self._data, self._stride = data, stride
-        self.nbytes = len(data) + _DECODER_BYTES
+    def origin(self) -> float:
+        """The first frame's timestamp."""
+        return next((frame.time or 0.0 for frame in self.from_time(0.0)), 0.0)
 
-    def frames(self) -> Iterator[np.ndarray]:
-        """uint8 (H, W, 3), one at a time."""
-        shape = None
-        for frame in islice(video_frames(io.BytesIO(self._data)), 0, None, self._stride):
-            pixels = to_rgb(frame)
-            if pixels.shape != (shape := shape or pixels.shape):
-                raise SampleError("the video's frames differ in size")
-            yield pixels
-        if shape is None:
-            raise SampleError("the video has no frames")
+    def timeline(self, origin: float) -> tuple[np.ndarray, float]:
+        """Every frame's timestamp, and the last frame's end. Nothing is decoded."""
+        with video_files.open_video(self._file) as stream:
+            rate, seconds = stream.average_rate, video_files.stated_seconds(stream)
+            if rate and seconds and rate == stream.base_rate:  # The rate is constant, so the header says it all.
+                return origin + np.arange(round(seconds * rate)) / float(rate), origin + seconds
+            container: Any = stream.container
+            spans = [
+                (packet.dts if packet.pts is None else packet.pts, packet.duration or 0)
+                for packet in container.demux(stream)
+                if packet.size and not packet.is_discard
+            ]
+            starts, lengths = np.array(spans, float).reshape(-1, 2).T * float(stream.time_base or 0)
+        return np.sort(starts[starts > origin - _TIME_SLACK]), float((starts + lengths).max(initial=origin))
+
+    def from_time(self, time: float) -> Iterator["VideoFrame"]:
+        """From a frame at or before this timestamp. A seek may land too late, and is then aimed further back."""
+        margin = 0.0
+        while time - margin > 0:
+            frames = video_files.video_frames(self._file, time - margin + _TIME_SLACK)
+            try:
+                first = next(frames, None)
+            except SampleError:  # If the file is to blame, reading it from its beginning will say so.
+                first = None
+            if first is not None and first.time is not None and first.time <= time + _TIME_SLACK:
+                return chain([first], frames)
+            frames.close()
+            margin = 4 * margin or 1.0
+        return video_files.video_frames(self._file)
 
 
-def to_rgb(frame: "VideoFrame") -> np.ndarray:
-    """uint8 (H, W, 3). As with images, a recorded rotation is not applied."""
-    return frame.to_ndarray(format="rgb24", threads=1)
+class _Animation(_Video):
+    """Each frame is drawn over the one before, so there is no seeking."""
+
+    def __init__(self, member: Member) -> None:
+        self._data = member.read()
+
+    def timeline(self, origin: float) -> tuple[np.ndarray, float]:
+        spans = [(frame.time, end) for frame, end in _with_ends(self.from_time(0.0))]
+        return np.array([start for start, _ in spans]), spans[-1][1]
+
+    def from_time(self, time: float) -> Iterator["VideoFrame"]:
+        return video_files.animation_frames(self._data)
 
 
-def _is_cut(file: IO[bytes], stream: "VideoStream", n_packets: int, end: float) -> bool:
-    """FFmpeg ends a cut file as if it were whole. But MP4 lists its frames, Matroska has a duration, GIF a trailer."""
-    container = stream.container
-    if container.format.name == "gif":
-        file.seek(max(0, file.seek(0, io.SEEK_END) - 1024))
-        return not file.read().rstrip(b"\0\r\n ").endswith(b"\0;")
-    if not container.format.name.startswith("matroska"):
-        return container.format.name != "avi" and n_packets < len(stream.index_entries)
-    if tag := re.fullmatch(r"(\d+):(\d+):(\d+\.?\d*)", stream.metadata.get("DURATION", "")):
-        return end + _DURATION_SLACK < 3600 * int(tag[1]) + 60 * int(tag[2]) + float(tag[3])
-    # The whole file's duration may be that of its sound.
-    return len(container.streams) == 1 and end + _DURATION_SLACK < (getattr(container, "duration", 0) or 0) / 1e6
+def _with_ends(frames: Iterator["VideoFrame"]) -> Iterator[tuple["VideoFrame", float]]:
+    """Each frame with the timestamp at which it is no longer shown."""
+    shown, gap = None, 0.0
+    for frame in frames:
+        if frame.time is None or (shown is not None and frame.time < shown.time):
+            raise SampleError("the video's timestamps are missing or out of order, and `fps` and `start` need them")
+        if shown is not None:
+            gap = frame.time - shown.time
+            yield shown, frame.time
+        shown = frame
+    if shown is not None:
+        yield shown, shown.time + (video_files.seconds_shown(shown) or gap or 2 * _TIME_SLACK)
+
+
+def _frames_at(frames: Iterator[tuple["VideoFrame", float]], start: float, fps: float | None) -> Iterator["VideoFrame"]:
+    """The frame that is shown at `start`, and then every frame, or the one that is shown at each tick of `fps`."""
+    n_ticks = 0
+    for frame, end in frames:
+        seconds = end - start - _TIME_SLACK
+        if not fps:
+            if seconds > 0:
+                yield frame
+            continue
+        while n_ticks < math.ceil(seconds * fps):
+            n_ticks += 1
+            yield frame
+
+
+def _stack(frames: Iterator[np.ndarray]) -> np.ndarray:
+    copies = []
+    for frame in frames:
+        copies.append(np.ascontiguousarray(frame))
+        limits.SEQUENCE_BYTES.check(len(copies) * frame.nbytes, "the clip, which `frames`, `fps` or `size` would cut,")
+    return np.stack(copies)

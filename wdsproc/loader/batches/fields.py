@@ -1,23 +1,29 @@
 """From a stored sample to the dict of tensors and plain values that a trainer gets."""
 
+import random
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 
 from wdsproc.errors import SampleError, UsageError
 from wdsproc.format.dataset.discovery import ShardLocation
 from wdsproc.format.samples import codecs
-from wdsproc.format.samples.pixels import PendingPixels
+from wdsproc.format.samples.images import PendingPixels
+from wdsproc.format.samples.long_form import Spec
+from wdsproc.format.samples.pending import NOTICES, Pending
 from wdsproc.format.samples.sample import Sample
 from wdsproc.format.samples.selectors import KEY, Selector, group_fields
 from wdsproc.loader.batches.memory import new_batch
+from wdsproc.terminal import warn
 
-FieldChoice = Mapping[str, str] | Sequence[str] | str | None
+FieldChoice = Mapping[str, Spec] | Sequence[Spec] | str | None
 Values = dict[str, Any]
 Stored = tuple[Sample, ShardLocation]
+Draw = tuple[int, int]  # The seed and the epoch.
 
 
 class Fields:
@@ -26,22 +32,32 @@ class Fields:
     def __init__(self, choice: FieldChoice) -> None:
         if isinstance(choice, str):
             choice = [choice]
-        if not (choice is None or isinstance(choice, Mapping)):
-            choice = {text: text for text in choice}
-        if choice is not None and not all(isinstance(text, str) for text in choice.values()):
-            raise UsageError("fields maps names to selectors, as in {'emb': 'dino.npy'}")
-        self._chosen = None if choice is None else {name: Selector(text) for name, text in choice.items()}
+        self._chosen: dict[str, Selector] | None = None
+        if isinstance(choice, Mapping):
+            self._chosen = {name: _selector(spec) for name, spec in choice.items()}
+        elif choice is not None:
+            self._chosen = {selector.text: selector for selector in map(_selector, choice)}
+        self._has_random_start = any(one.options.start == "random" for one in (self._chosen or {}).values())
+        self._noticed: set[str] = set()
 
     def selectors(self, fields: tuple[str, ...]) -> dict[str, Selector]:
         return _every_field(fields) if self._chosen is None else self._chosen
 
     def needed(self, sample: Sample) -> Sample:
         """Only the members that are selected; all of them if one is missing, so that the error can list them."""
-        selected = [one.positions(sample.fields) for one in self.selectors(sample.fields).values() if not one.is_key]
-        return sample.pick(sorted(set().union(*selected))) if all(selected) else sample
+        selected: set[int] = set()
+        for selector in self.selectors(sample.fields).values():
+            positions = selector.positions(sample.fields)
+            if not (positions or selector.is_key or selector.has_default):
+                return sample
+            selected.update(positions)
+        return sample.pick(sorted(selected))
 
-    def decode(self, stored: Sequence[Stored], as_batch: bool = False) -> list[Values]:
-        """With `as_batch`, images of one shape become the rows of one tensor, which collating need not copy."""
+    def decode(self, stored: Sequence[Stored], as_batch: bool = False, draw: Draw | None = None) -> list[Values]:
+        """With `as_batch`, images of one shape become the rows of one tensor, which collating need not copy.
+
+        Without `draw`, a clip with `start: random` is placed by Python's global generator.
+        """
         decoded: list[Values] = []
         buffers: dict[str, Sequence[torch.Tensor | None]] = {}
         try:
@@ -50,9 +66,15 @@ class Fields:
                 decoded.append({KEY: at[0].key} | values)
             if as_batch:
                 buffers = {name: _batch_rows([values.get(name) for values in decoded]) for name in decoded[0]}
-            for row, (at, values) in enumerate(zip(stored, decoded, strict=True)):  # noqa: B007
+            for row, (at, values) in enumerate(zip(stored, decoded, strict=True)):
+                share = _share(at, draw) if self._has_random_start else 0.0
                 for name, value in values.items():
-                    values[name] = _to_torch(value, buffers[name][row] if name in buffers else None)
+                    if isinstance(value, Pending):
+                        value.place(share)
+                        values[name] = _decode(value, buffers[name][row] if name in buffers else None)
+                        self._warn_once(value.notices, at)
+                    else:
+                        values[name] = _to_torch(value)
         except SampleError as error:
             raise SampleError(f"{at[1]}: key {at[0].key}: {error}") from None
         return decoded
@@ -65,13 +87,34 @@ class Fields:
             for name, selector in self.selectors(sample.fields).items():
                 positions = selector.positions(sample.fields)
                 field = sample.fields[positions[0]] if positions else ""
-                if len(positions) == 1 and codecs.extension(field) == "npy" and not field.lower().endswith(".gz"):
+                if selector.gives_clips:
+                    varying.add(name)
+                elif len(positions) == 1 and codecs.extension(field) == "npy" and not field.lower().endswith(".gz"):
                     sizes.setdefault(name, set()).add(sample.sizes[positions[0]])
                 else:
                     sizes.setdefault(name, set()).add(len(positions))
                 if None in (declared.get(field, {}).get("shape") or ()):
                     varying.add(name)
         return varying | {name for name, seen in sizes.items() if len(seen - {0}) > 1}
+
+    def _warn_once(self, notices: set[str], at: Stored) -> None:
+        for name in notices - self._noticed:
+            self._noticed.add(name)
+            warn(f"warning: {name.replace('_', ' ')}, such as key {at[0].key} in {at[1]}: {NOTICES[name]}")
+
+
+def _selector(spec: Spec) -> Selector:
+    if not isinstance(spec, str | Mapping):
+        raise UsageError("fields maps names to selectors, as in {'emb': 'dino.npy'}")
+    return Selector(spec)
+
+
+def _share(at: Stored, draw: Draw | None) -> float:
+    """From 0 to 1. A sample has one for all its fields, so that the clips of two cameras show the same time."""
+    if draw is None:
+        return random.random()
+    sample, location = at
+    return (xxhash.xxh3_64_intdigest(ascii((*map(int, draw), location.stem, sample.key)).encode()) >> 11) / 2**53
 
 
 @lru_cache(maxsize=1024)
@@ -86,8 +129,12 @@ def _batch_rows(values: Sequence[Any]) -> Sequence[torch.Tensor | None]:
     return new_batch((len(values), *frames, channels, height, width)).unbind()
 
 
-def _to_torch(value: Any, row: torch.Tensor | None) -> Any:
-    if isinstance(value, PendingPixels):
-        pixels = value.decode_channels_first(None if row is None else row.numpy())
-        return torch.from_numpy(pixels) if row is None else row
+def _decode(value: Pending, row: torch.Tensor | None) -> Any:
+    if row is None or not isinstance(value, PendingPixels):
+        return _to_torch(value.decode_channels_first())
+    value.decode_channels_first(row.numpy())
+    return row
+
+
+def _to_torch(value: Any) -> Any:
     return torch.from_numpy(value) if isinstance(value, np.ndarray) and value.dtype.kind in "biufc" else value

@@ -142,7 +142,7 @@ class _MotionEncoder(Encoder):
             problem = "holds NaN or infinity"
         else:
             return
-        raise SampleError(f"{self._step.sources[0]} {problem}")
+        raise SampleError(f"{self._step.source} {problem}")
 
     def _latent(self, mu: np.ndarray, logvar: np.ndarray, key: str | None) -> np.ndarray:
         """The noise follows from the seed and the key alone. The end latent has no key."""

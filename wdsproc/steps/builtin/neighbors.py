@@ -61,7 +61,7 @@ class NeighborsStep(Step):
             )
         for info in dataset.infos.values():
             theirs = next(iter(steps_selected(info, self.selectors[0])), None)
-            require_same_model(theirs, upstream.made_by, f"{self.sources[0]} in the reference {self.reference}")
+            require_same_model(theirs, upstream.made_by, f"{self.source} in the reference {self.reference}")
         return self
 
     def identity(self, pins: Pins) -> dict[str, Any]:

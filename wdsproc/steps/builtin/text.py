@@ -9,6 +9,7 @@ import numpy as np
 from cachetools import LRUCache
 
 from wdsproc.errors import SampleError, UsageError
+from wdsproc.format.samples.options import Needs
 from wdsproc.models.transfer import Device, Download
 from wdsproc.steps.base import Contents, Count, describe_value
 from wdsproc.steps.batching import Padding, Row
@@ -16,6 +17,7 @@ from wdsproc.steps.encoder import Encoder, Outcome, Prepared, Result
 from wdsproc.steps.pins import Pins
 from wdsproc.steps.pretrained import PretrainedStep
 
+CAPTIONS = Needs(kinds=("text",))
 CACHE_BYTES = 256 << 20
 _BYTES_AROUND_ROW = 600  # The Python objects of one entry in the cache.
 
@@ -27,6 +29,10 @@ class TextStep(PretrainedStep):
     @classmethod
     def contents(cls, options: Mapping[str, Any]) -> Contents:
         return Contents("embedding", "text", is_pooled=options["output"] == "pooled")
+
+    @property
+    def needs(self) -> Needs:
+        return CAPTIONS
 
     @property
     def suffixes(self) -> list[str]:
@@ -136,11 +142,11 @@ class _TextEncoder(Encoder):
     def _captions(self, value: Any) -> list[str] | SampleError:
         captions = [value] if isinstance(value, str) else value
         if not isinstance(captions, list) or not all(isinstance(caption, str) for caption in captions):
-            return SampleError(f"{self._step.sources[0]} is {describe_value(value)}, not text or a list of texts")
+            return SampleError(f"{self._step.source} is {describe_value(value)}, not text or a list of texts")
         try:
             "".join(captions).encode()
         except UnicodeEncodeError:
-            return SampleError(f"{self._step.sources[0]} holds half of a surrogate pair, which is not text")
+            return SampleError(f"{self._step.source} holds half of a surrogate pair, which is not text")
         return [clean_caption(caption) for caption in captions]
 
 

@@ -12,8 +12,9 @@ from pydantic import ConfigDict, Field, PrivateAttr, ValidationInfo, model_valid
 from pydantic_core import PydanticSerializationError
 
 from wdsproc.errors import UsageError, suggestion
+from wdsproc.format.samples.options import Needs
 from wdsproc.models.transfer import Device
-from wdsproc.steps.base import Step, Texts, recipe_folder
+from wdsproc.steps.base import Specs, Step, Texts, recipe_folder
 from wdsproc.steps.encoder import Encoder
 from wdsproc.steps.pins import Pins, files_in
 from wdsproc.steps.user.code import code_files, import_object, running_user_code, source_file, under
@@ -29,7 +30,7 @@ class UserStep(Step):
     }  # Any other name may be the user's own option.
     not_recorded: ClassVar[set[str]] = {"use", "batch_size", "precision"}
 
-    sources: Texts = Field(alias="from", min_length=1)
+    sources: Specs = Field(alias="from", min_length=1)
     depends: Texts = Field(default_factory=list)
     version: str | None = Field(None, coerce_numbers_to_str=True)
     _folder: Path = PrivateAttr()
@@ -43,6 +44,10 @@ class UserStep(Step):
         except PydanticSerializationError as error:
             raise ValueError(f"options must be plain values, such as YAML can hold ({error})") from None
         return self
+
+    @property
+    def needs(self) -> Needs:
+        return Needs()
 
     @property
     def suffixes(self) -> None:
@@ -98,7 +103,7 @@ class UserStep(Step):
         module, _, name = self.use.rpartition(":")
         return str(under(self._root, Path(module).expanduser())) if module.startswith(("/", "~")) else module, name
 
-    def _check_call(self, target: Any, arguments: Sequence[str], options: dict[str, Any]) -> None:
+    def _check_call(self, target: Any, arguments: Sequence[object], options: dict[str, Any]) -> None:
         """A wrong option is the recipe's fault, and must not look like a fault of every sample."""
         if not callable(target):
             raise UsageError(f"{self.use} needs a method __call__(self, batch)")

@@ -9,6 +9,7 @@ import numpy as np
 from wdsproc.errors import SampleError, UsageError
 from wdsproc.format.dataset.info import Info
 from wdsproc.format.samples.fetching import fetch_together
+from wdsproc.format.samples.options import Needs
 from wdsproc.format.samples.sample import Sample
 from wdsproc.format.samples.selectors import Selector
 from wdsproc.steps.contents import ACTION_TOKENS, steps_that_wrote
@@ -53,7 +54,7 @@ class _Actions:
         tokens, mask = (selector.read(sample) for selector in self._stored)
         state = Selector(self._options["relative_to"]).read(sample) if self._options["relative_to"] else None
         dims = self._options["dims"] or list(range(self._codec.action_dim or 0))
-        source = Selector(self._options["from"])
+        source = Selector(self._options["from"], Needs(arrays=True))
         original = source.read(sample)[:, dims] if source.positions(sample.fields) else np.empty((0, len(dims)))
         decoded = self._codec.decode(tokens, mask, state, self._options["overflow"] == "truncate", len(original))
         stride = -(-len(decoded) // _CURVE_POINTS)

@@ -66,7 +66,7 @@ class ActionsStep(Step, ActionOptions):
         fitted = read_json_object(beside_tokenizer) if beside_tokenizer else None
         if fitted and FIT_KEY in fitted:
             self.require_fitted_alike(fitted[FIT_KEY], self.tokenizer)
-        step, source = self.model_copy(), self.sources[0]
+        step, source = self.model_copy(), self.source
         if self.normalize == "none":
             return step
         if self.stats:
@@ -117,7 +117,7 @@ class ActionsStep(Step, ActionOptions):
         return ActionsEncoder(self.model_dump(), constants | {"tokenizer_json_gzip_base64": packed})
 
     def _statistics_of_input(self, upstream: Upstream) -> dict[str, Any]:
-        source, where = self.sources[0], "the input's dataset_info.json"
+        source, where = self.source, "the input's dataset_info.json"
         if self.relative_to:
             raise self.lacking("a dataset's own statistics are not of actions less the state", source)
         contents: list[Info] = [

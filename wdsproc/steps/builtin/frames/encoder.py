@@ -8,8 +8,7 @@ import numpy as np
 import torch
 
 from wdsproc.errors import SampleError
-from wdsproc.format.samples.pixels import PendingPixels
-from wdsproc.format.samples.video import PendingVideo
+from wdsproc.format.samples.pending import PendingFrames
 from wdsproc.format.storage import limits
 from wdsproc.models.device import compiled, exact_inference
 from wdsproc.models.transfer import Device, Download
@@ -50,7 +49,7 @@ class _Run(NamedTuple):
 
 
 class FramesEncoder(Encoder):
-    decodes_pictures = True
+    decodes_frames = True
 
     def __init__(
         self,
@@ -68,10 +67,8 @@ class FramesEncoder(Encoder):
 
     def prepare_sample(self, values: Sequence[Any]) -> Prepared:
         (value,) = values
-        if isinstance(value, PendingVideo):
-            return Prepared(self._rows(value.frames()), False)
-        if isinstance(value, PendingPixels):
-            return Prepared(self._rows(value.frames()), len(value.shape) == 3)
+        if isinstance(value, PendingFrames):
+            return Prepared(self._rows(value.frames(self._preprocessor.resized_size)), value.is_one_picture)
         is_pixels = isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim in (3, 4)
         if not (is_pixels and value.shape[-1] == 3 and value.size):
             raise SampleError(f"it is {describe_value(value)}, not images, a video or a uint8 array (T, H, W, 3)")

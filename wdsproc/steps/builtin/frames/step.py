@@ -8,9 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, PrivateAttr, StrictBool, ValidationInfo
 
 from wdsproc.errors import UsageError
-from wdsproc.format.samples.sample import Sample
-from wdsproc.format.samples.selectors import Selector
-from wdsproc.format.samples.video import PendingVideo
+from wdsproc.format.samples.options import Needs
 from wdsproc.models.transfer import Device
 from wdsproc.models.xirl_config import XirlModelConfig, find_checkpoint, is_experiment, read_config
 from wdsproc.steps.base import Contents, Count, recipe_folder
@@ -43,8 +41,8 @@ class FramesStep(PretrainedStep):
         return Contents("embedding", "pictures", is_pooled=options["pool"] == "mean")
 
     @property
-    def selectors(self) -> list[Selector]:
-        return [_Strided(self.sources[0], self.stride or 1)]
+    def needs(self) -> Needs:
+        return Needs(kinds=("image", "video"), stride=self.stride or 1, arrays=True)
 
     def settled(self, pins: Pins) -> Self:
         if self.is_folder and is_experiment(Path(self.model)):
@@ -110,19 +108,3 @@ class FramesStep(PretrainedStep):
             return super()._weights(pins)
         # Not the whole folder, which also gets logs, later checkpoints and the goal.
         return pins.digest(Path(self.checkpoint)) if self.checkpoint else None
-
-
-class _Strided(Selector):
-    """Frames that the stride passes over are never read."""
-
-    def __init__(self, text: str, stride: int) -> None:
-        super().__init__(text)
-        self._stride = stride
-
-    def fetch(self, sample: Sample) -> Any:
-        if self._stride > 1 and len(positions := self.positions(sample.fields)) > 1:
-            return super().fetch(sample.pick(sorted(positions[:: self._stride])))
-        value = super().fetch(sample)
-        if isinstance(value, bytes):
-            return PendingVideo(value, self._stride)
-        return value[:: self._stride] if getattr(value, "ndim", 0) == 4 else value

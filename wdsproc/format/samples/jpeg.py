@@ -1,0 +1,128 @@
+"""JPEG through libjpeg-turbo. Unlike Pillow, this refuses a file in which pixel data is missing."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import simplejpeg
+
+from wdsproc.errors import SampleError
+from wdsproc.format.samples.appearance import Turn, exif_orientation, xmp_orientation
+from wdsproc.format.samples.options import Size
+
+_APP1, _START_OF_SCAN, _END = 0xE1, 0xDA, 0xD9
+_END_MARKER = b"\xff\xd9"
+_EXIF, _XMP = b"Exif\0\0", b"http://ns.adobe.com/xap/1.0/\0"
+_SEGMENT = re.compile(rb"\xff[^\x00\x01\xd0-\xd8\xff]")
+_RESTART_OR_END = re.compile(rb"(\xff[\xd0-\xd7\xd9])")
+_SMALL_BYTES = 32 << 10
+_ZEROS_IN_DATA = 4  # A longer run of zeros before a marker is padding.
+
+
+class Header(NamedTuple):
+    height: int
+    width: int
+    turn: Turn
+
+
+# Small frames mostly have the very header of the one before, and comparing it is far cheaper than parsing it.
+_last: tuple[bytes, Header] | None = None
+
+
+def read_header(data: bytes) -> Header | None:
+    """None for another format, and for the rare JPEGs that are left to Pillow, such as CMYK."""
+    global _last
+    if (last := _last) and data.startswith(last[0]):
+        return last[1]
+    try:
+        height, width, colorspace, _ = simplejpeg.decode_jpeg_header(data)
+    except (ValueError, KeyError):  # The second is for a chroma layout that simplejpeg has no name for.
+        return None
+    if colorspace in ("CMYK", "YCCK"):
+        return None
+    by_exif = by_xmp = None
+    for marker, start, end in _segments(data):
+        if marker == _APP1 and by_exif is None and data.startswith(_EXIF, start):
+            by_exif = exif_orientation(data[start + len(_EXIF) : end])
+        elif marker == _APP1 and data.startswith(_XMP, start):
+            by_xmp = xmp_orientation(data[start:end])
+        elif marker == _START_OF_SCAN:
+            header = Header(height, width, Turn.of_exif(by_xmp if by_exif is None else by_exif))
+            if len(data) < _SMALL_BYTES:
+                _last = data[:start], header
+            return header
+    return None
+
+
+def reduced_size(size: Size, needed: Size) -> Size:
+    """A half, a quarter or an eighth, if that is at least twice what is needed. Other scales have no fast kernel."""
+    for factor in (8, 4, 2):
+        if all(side >= 2 * factor * least for side, least in zip(size, needed, strict=True)):
+            return -(-size[0] // factor), -(-size[1] // factor)
+    return size
+
+
+def decode_into(data: bytes, header: Header, pixels: np.ndarray, notices: set[str]) -> None:
+    """Fill uint8 (H, W, 3), or the first three channels of (H, W, 4), which has the whole size or a reduced one."""
+    height, width, channels = pixels.shape
+    colorspace = "RGB" if channels == 3 else "RGBX"
+    least = {} if (height, width) == header[:2] else {"min_height": height, "min_width": width}
+    try:
+        simplejpeg.decode_jpeg(data, colorspace, buffer=pixels, **least)
+        return
+    except ValueError as error:  # This is the decoder's first warning, which hides any later one.
+        warning = str(error)
+    try:
+        if "Premature end of JPEG file" in warning and _has_every_scan(data):
+            simplejpeg.decode_jpeg(data.removesuffix(b"\xff") + _END_MARKER, colorspace, buffer=pixels, **least)
+            return
+        has_spare_bytes = "extraneous bytes" in warning
+        # Some phones write invalid scan parameters, and the pixels are whole.
+        if (has_spare_bytes or "Invalid SOS parameters" in warning) and not _lacks_data(data):
+            simplejpeg.decode_jpeg(data, colorspace, buffer=pixels, strict=False, **least)
+            if has_spare_bytes:
+                notices.add("jpegs_with_spare_bytes")
+            return
+    except ValueError:
+        pass
+    raise SampleError(f"damaged JPEG ({warning})")
+
+
+def _segments(data: bytes) -> Iterator[tuple[int, int, int]]:
+    """Each marker up to the end marker, with the start and the end of its parameters."""
+    end = 0
+    while found := _SEGMENT.search(data, end):
+        marker, at = data[found.end() - 1], found.end()
+        end = at + int.from_bytes(data[at : at + 2], "big")
+        yield marker, at + 2, end
+        if marker == _END:
+            return
+
+
+def _has_every_scan(data: bytes) -> bool:
+    """A progressive file that is cut between two scans decodes without a warning, but blurred."""
+    is_progressive, n_components, finished = False, 0, set[tuple[int, int]]()
+    for marker, start, end in _segments(data):
+        if end > len(data):
+            return False
+        if marker in (0xC0, 0xC1, 0xC2, 0xC9, 0xCA):
+            is_progressive, n_components = marker in (0xC2, 0xCA), data[start + 5]
+        elif marker == _START_OF_SCAN:
+            first, last, bits = data[end - 3 : end] if is_progressive else (0, 63, 0)
+            if bits & 0x0F == 0:  # The scan holds the lowest bit of these coefficients.
+                finished |= {(part, at) for part in data[start + 1 : end - 3 : 2] for at in range(first, last + 1)}
+    return len(finished) == 64 * n_components
+
+
+def _lacks_data(data: bytes) -> bool:
+    """If no pixel data is missing, the decoder never uses what stands just before a marker. So that is varied."""
+    scan = next(end for marker, _, end in _segments(data) if marker == _START_OF_SCAN)
+    parts = _RESTART_OR_END.split(data[scan:].partition(_END_MARKER)[0] + _END_MARKER)
+    coded = [part[: len(part.rstrip(b"\0")) + _ZEROS_IN_DATA] for part in parts[:-1:2]]
+
+    def decode_with(filler: bytes) -> np.ndarray:
+        varied = b"".join(part + filler + marker for part, marker in zip(coded, parts[1::2], strict=True))
+        return np.asarray(simplejpeg.decode_jpeg(data[:scan] + varied, strict=False))
+
+    return not (_has_every_scan(data) and np.array_equal(decode_with(b""), decode_with(b"\xb5\x6d" * 16)))

@@ -1,0 +1,123 @@
+"""The kinds of member, and which of them reads a field. A new kind needs a file of its own and an entry here."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from wdsproc.errors import SampleError, name_some
+from wdsproc.format.samples import codecs, images, picture_files, raw, tensors, text, video
+from wdsproc.format.samples.member import Member
+from wdsproc.format.samples.options import Options
+from wdsproc.format.samples.pending import Pending, PendingGlob, as_sample_error, stacked
+from wdsproc.format.samples.sample import Sample
+
+
+@dataclass(frozen=True)
+class Kind:
+    # From a field's name, its content and the options to its value, which may be `Pending`.
+    open: Callable[[str, Any, Options], Any]
+    options: tuple[str, ...] = ()
+    extensions: frozenset[str] = frozenset()  # Those that are read as this kind without `as`.
+    recognises: Callable[[bytes], bool] | None = None  # By a member's first bytes, for a step that takes several kinds.
+    reads_parts: bool = False  # Its content is a `Member`, not bytes.
+    unpacks: bool = True  # A final `.gz` is unpacked first.
+    can_be_searched: bool = False  # With a JMESPath expression.
+
+
+_LOOK, _CLIP = ("orientation", "background", "size"), ("fps", "frames", "start")
+
+# What `as` can name.
+KINDS = {
+    "image": Kind(images.EncodedImage, (*_LOOK, "fast"), images.EXTENSIONS, picture_files.is_picture),
+    "raw": Kind(raw.open_raw, ("orientation", *_CLIP), reads_parts=True),
+    "video": Kind(video.PendingVideo, (*_LOOK, *_CLIP), reads_parts=True),
+    "text": Kind(lambda _, data, options: text.decode_text(data, options.encoding), ("encoding",), text.EXTENSIONS),
+    "tensor": Kind(lambda _, data, options: tensors.decode_tensors(data), can_be_searched=True),
+    "bytes": Kind(lambda _, data, options: data, unpacks=False),
+}
+_JSON = Kind(
+    lambda _, data, options: codecs.decode_json(data, options.encoding),
+    ("encoding",),
+    codecs.JSON_EXTENSIONS,
+    can_be_searched=True,
+)
+_OTHER_FORMAT = Kind(
+    lambda field, data, options: codecs.DECODERS[codecs.extension(field)](data),
+    extensions=frozenset(codecs.DECODERS),
+    can_be_searched=True,
+)
+_UNKNOWN = Kind(lambda _, data, options: data)
+_BY_EXTENSION = {name: kind for kind in (_OTHER_FORMAT, _JSON, *KINDS.values()) for name in kind.extensions}
+
+
+@lru_cache(maxsize=1 << 16)
+def candidates(field: str, named: str | None, wanted: tuple[str, ...]) -> tuple[Kind, ...]:
+    """`as` decides, or else the extension, or else what the reader wants. Among several, the content does."""
+    if named:
+        return (KINDS[named],)
+    if kind := _BY_EXTENSION.get(codecs.extension(field)):
+        return (kind,)
+    return tuple(KINDS[name] for name in wanted) or (_UNKNOWN,)
+
+
+def any_candidates(named: str | None, wanted: tuple[str, ...]) -> set[Kind]:
+    """For a field whose extension is not known yet."""
+    return {kind for field in ("", *_BY_EXTENSION) for kind in candidates(field, named, wanted)}
+
+
+def open_members(
+    sample: Sample,
+    positions: Sequence[int],
+    fields: tuple[str, ...],
+    named: str | None,
+    wanted: tuple[str, ...],
+    options: Options,
+) -> list[Any]:
+    """A value for each of these members, which have the names in `fields`."""
+    if kind := _plain_kind(fields, named, wanted):
+        contents = sample.read(positions)
+        values = []
+        for field, data in zip(fields, contents, strict=True):
+            try:
+                values.append(kind.open(field, data, options))
+            except Exception as error:
+                raise as_sample_error(field, error) from None
+        return values
+    members = (Member(sample.sources[at], sample.offsets[at], sample.sizes[at]) for at in positions)
+    return [
+        _open(field, member, candidates(field, named, wanted), options)
+        for field, member in zip(fields, members, strict=True)
+    ]
+
+
+def combine(fields: tuple[str, ...], values: list[Any], is_glob: bool) -> Any:
+    """One value from those of the members that a selector matches."""
+    types = set(map(type, values))
+    if types == {images.EncodedImage}:
+        return images.PendingPixels(values, is_glob)
+    if not is_glob:
+        return values[0]
+    if images.EncodedImage in types:
+        raise SampleError(f"the glob matches both images and other fields: {name_some(fields)}")
+    if any(issubclass(found, Pending) for found in types):
+        return PendingGlob(fields, values)
+    return stacked(fields, values)
+
+
+@lru_cache(maxsize=4096)
+def _plain_kind(fields: tuple[str, ...], named: str | None, wanted: tuple[str, ...]) -> Kind | None:
+    """The one kind that takes all these members' bytes as they are, so that they can be read together."""
+    kind, *others = {kind for field in fields for kind in candidates(field, named, wanted)}
+    return None if others or kind.reads_parts or any(map(codecs.is_packed, fields)) else kind
+
+
+def _open(field: str, member: Member, kinds: tuple[Kind, ...], options: Options) -> Any:
+    try:
+        *choosy, last = kinds
+        if last.unpacks and codecs.is_packed(field):
+            member = Member.of(codecs.gunzip(member.read()))
+        kind = next((kind for kind in choosy if kind.recognises and kind.recognises(member.head())), last)
+        return kind.open(field, member if kind.reads_parts else member.read(), options)
+    except Exception as error:
+        raise as_sample_error(field, error) from None

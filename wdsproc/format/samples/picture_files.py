@@ -1,0 +1,94 @@
+"""Open a picture with Pillow, whichever format it has."""
+
+import importlib.util
+import io
+import re
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from wdsproc.errors import SampleError
+from wdsproc.format.samples.appearance import NO_TURN, ORIENTATION_TAG, Turn
+from wdsproc.format.storage import limits
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+# Left to itself Pillow tries every format it knows, and for some of them it starts another program.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
+_SIGNATURES = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|BM|II[*+]\0|MM\0[*+]|P[1-6f]\s|....jP  |\xff\x4f\xff\x51"
+    rb"|....ftyp(avi[fs]|hei[cxms]|mif1)",
+    re.DOTALL,
+)
+_HEIF = re.compile(rb"....ftyp(hei[cxms]|mif1)", re.DOTALL)
+
+
+def is_picture(head: bytes) -> bool:
+    """By a file's first bytes. A GIF counts as a video."""
+    return _SIGNATURES.match(head) is not None
+
+
+def open_picture(data: bytes) -> "Image":
+    """Only the header is read."""
+    from PIL import Image, PngImagePlugin, UnidentifiedImageError
+
+    if Image.MAX_IMAGE_PIXELS is not None:
+        Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, limits.IMAGE_PIXELS.value)
+    # Pillow's own limits refuse an ordinary colour profile or editing history.
+    PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY = limits.INFLATED_BYTES.value
+    try:
+        is_heic = _HEIF.match(data) and b"avif" not in data[: int.from_bytes(data[:4], "big")]
+        image = _open_heic(data) if is_heic else Image.open(io.BytesIO(data), formats=_FORMATS)
+    except UnidentifiedImageError:
+        raise SampleError(f"not an image, or a damaged one: it starts with {data[:16]!r}") from None
+    except Image.DecompressionBombError:
+        raise limits.IMAGE_PIXELS.refusal("the image") from None
+    except ValueError as error:
+        if "MAX_TEXT" in str(error):
+            raise limits.INFLATED_BYTES.refusal("the PNG's profile or text") from None
+        raise
+    check_size(image.height, image.width)
+    return image
+
+
+def check_size(height: int, width: int) -> None:
+    if height * width > limits.IMAGE_PIXELS.value:
+        raise limits.IMAGE_PIXELS.refusal(f"the image ({width} x {height})")
+
+
+def turn_for(image: "Image", data: bytes, orientation: str) -> Turn:
+    """What is left to do to Pillow's pixels. It turns a TIFF upright unasked, and no other format."""
+    is_tiff = image.format == "TIFF"
+    if is_tiff == (orientation == "upright"):
+        return NO_TURN
+    from PIL.Image import Image
+
+    # A PNG's EXIF may follow its pixels, so Pillow decodes them first. That is avoided where there is none.
+    may_follow = image.format == "PNG" and (b"eXIf" in data or b"Raw profile type exif" in data)
+    try:
+        turn = Turn.of_exif((image.getexif() if may_follow else Image.getexif(image)).get(ORIENTATION_TAG))
+    except MemoryError:
+        raise
+    except Exception:  # Broken EXIF raises errors of many types, and the pixels are none the worse for it.
+        return NO_TURN
+    return turn.inverse if is_tiff else turn
+
+
+def is_animated(image: "Image") -> bool:
+    """The further pictures in a camera's JPEG or HEIC are previews and depth maps."""
+    return image.format not in ("MPO", "HEIF") and bool(getattr(image, "is_animated", False))
+
+
+def with_alpha(image: "Image") -> np.ndarray:
+    """uint8 (H, W, 4), whether the transparency is a channel, a palette's or one colour's."""
+    return np.asarray(image.convert("RGBA"))
+
+
+def _open_heic(data: bytes) -> "Image":
+    """libheif puts the tiles together, and always turns the picture upright."""
+    if importlib.util.find_spec("pillow_heif") is None:
+        raise SampleError("a HEIC photo needs wdsproc's extra 'heic'. In wdsproc's folder, run: pip install '.[heic]'")
+    from pillow_heif import HeifImageFile
+
+    return HeifImageFile(io.BytesIO(data))  # type: ignore[no-untyped-call]
