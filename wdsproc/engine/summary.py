@@ -10,6 +10,7 @@ from wdsproc import terminal
 from wdsproc.engine.messages import Finished
 from wdsproc.engine.planning.plan import Plan
 from wdsproc.errors import WdsprocError, name_some
+from wdsproc.format.samples.pending import NOTICES
 from wdsproc.terminal import count
 
 _STAGE_ORDER = ("load", "read", "decode", "encode", "write", "publish", "wait")
@@ -68,6 +69,8 @@ class OutputSummary:
         if self.skipped:
             rows.append(("skipped", terminal.tally(self.skipped)))
         rows += ((name, terminal.tally(counts)) for name, counts in self.counts.items())
+        noticed = [name for name in NOTICES if any(name in counts for counts in self.counts.values())]
+        rows += (("warning", f"{name.replace('_', ' ')}: {NOTICES[name]}") for name in noticed)
         return [f"{self.path}: {'complete' if self.complete else 'unfinished'}", *terminal.table(rows)]
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from wdsproc.engine.recipe.fingerprints import ResolvedStep
 from wdsproc.engine.worker.shard_work import Item, ShardWork
 from wdsproc.errors import SampleError
-from wdsproc.format.samples.pending import PendingFrames, decoded
+from wdsproc.format.samples.pending import Pending, PendingFrames, decoded
 from wdsproc.steps.batching import Row
 from wdsproc.steps.encoder import Encoder, Outcome, Prepared
 
@@ -28,6 +28,7 @@ class StagedSample:
     values: list[Any] | None = None  # Its fields, between being read and being prepared.
     outcome: Outcome = None  # If that is settled without the device.
     context: Any = None
+    notices: Sequence[set[str]] = ()  # What decoding finds in each of its fields, for the summary.
     unread: Iterable[Row] | None = None
     is_prepared: bool = False  # It has rows, and its outcome will come from them.
     is_decoded: bool = False  # `rows` is complete.
@@ -144,6 +145,7 @@ def _prepare(encoder: Encoder, samples: Sequence[StagedSample]) -> None:
     readable, values = [], []
     for sample in samples:
         fetched, sample.values = sample.values or [], None
+        sample.notices = [value.notices for value in fetched if isinstance(value, Pending)]
         try:
             values.append([_for_encoder(encoder, value) for value in fetched])
             readable.append(sample)

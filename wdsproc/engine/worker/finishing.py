@@ -77,8 +77,8 @@ def _finish(work: ShardWork, step: ResolvedStep, loaded: LoadedStep | None, samp
             return 0
         item.results[step.name] = result
         item.nbytes += result.size
-        if outcome.counts:
-            item.counts[step.name] = outcome.counts
+        if counts := outcome.counts | {name: 1 for found in sample.notices for name in sorted(found)}:
+            item.counts[step.name] = counts
         return result.size
     return 0
 
