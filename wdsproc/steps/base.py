@@ -22,8 +22,8 @@ Texts = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance
 
 
 def _as_selectors(value: Any) -> Any:
-    specs = [value] if isinstance(value, str | Mapping) else value
-    for spec in specs if isinstance(specs, list | tuple) else ():
+    specs = value if isinstance(value, list | tuple) else [value]
+    for spec in specs:
         if not isinstance(spec, str | Mapping):
             raise ValueError(f"a selector is text, or a mapping such as {{field: mp4, as: video}}, not {spec!r:.80}")
         if isinstance(spec, Mapping) and spec.get("start") == "random":

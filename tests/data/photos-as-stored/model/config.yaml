@@ -1,0 +1,1 @@
+{model: {embedding_size: 4}, data_augmentation: {image_size: 32}}

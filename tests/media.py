@@ -1,0 +1,64 @@
+"""Pictures and videos as cameras and editors write them, and what Pillow and FFmpeg make of them."""
+
+import io
+
+import av
+import numpy as np
+from PIL import Image, ImageOps
+
+from helpers import encoded, picture
+from wdsproc.format.samples.sample import Sample
+from wdsproc.format.samples.selectors import Selector
+
+
+def fetch(data, field, **options):
+    """The options are a selector's, with `kind` for `as`."""
+    spec = {"field": field} | {"as" if name == "kind" else name: value for name, value in options.items()}
+    return Selector(spec).fetch(Sample.from_bytes("k", {field: data}))
+
+
+def decode(data, field="img", **options):
+    return fetch(data, field, **options).decode()
+
+
+def with_orientation(image, orientation, format="JPEG", **options):
+    exif = Image.Exif()
+    exif[271], exif[274] = "a camera", orientation
+    return encoded(image, format, exif=exif, **options)
+
+
+def as_pillow_shows(data, background="white"):
+    image = ImageOps.exif_transpose(Image.open(io.BytesIO(data))).convert("RGBA")
+    return np.asarray(Image.alpha_composite(Image.new("RGBA", image.size, background), image).convert("RGB"))
+
+
+def panning(count, height=32, width=48):
+    """Frames of a camera that moves, so that no two are alike and each is predicted from the last."""
+    scene = np.random.default_rng(0).integers(0, 256, (height // 4, (width + count) // 4, 3), np.uint8)
+    scene = np.asarray(Image.fromarray(scene).resize((width + count, height), Image.Resampling.BICUBIC))
+    return [scene[:, at : at + width].copy() for at in range(count)]
+
+
+def video_file(frames, format="mp4", codec="libx264", rate=30, options=None, source="rgb24", pix_fmt="yuv420p", **more):
+    """`times` gives each frame's timestamp in frames, `prepare` may change the stream, and `muxer` has options."""
+    file = io.BytesIO()
+    with av.open(file, "w", format=format, options=more.get("muxer")) as container:
+        stream = container.add_stream(codec, rate, options)
+        stream.height, stream.width, stream.pix_fmt = *frames[0].shape[:2], pix_fmt
+        more.get("prepare", id)(stream)
+        for time, pixels in zip(more.get("times", range(len(frames))), frames, strict=True):
+            frame = av.VideoFrame.from_ndarray(pixels, format=source).reformat(format=pix_fmt)
+            frame.pts, frame.colorspace = time, stream.codec_context.colorspace
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return file.getvalue()
+
+
+def ffmpeg_frames(data, stream=0):
+    with av.open(io.BytesIO(data)) as container:
+        return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=stream)])
+
+
+def animation(format, count=5, **options):
+    first, *others = (picture(seed) for seed in range(count))
+    return encoded(first, format, save_all=True, append_images=others, duration=100, **options)
