@@ -114,8 +114,10 @@ def padded(data, filler=bytes(64)):
 def test_a_jpeg_whose_pixels_are_whole_is_read(options):
     clean = encoded(NOISE, quality=90, **options)
     untidy = [padded(clean), padded(clean, b"spare bytes " * 5), clean[:-2], clean[:-1]]
+    scan = clean.index(b"\xff\xda")
+    if "progressive" not in options:  # Some phones leave the scan's last three parameters at zero.
+        untidy.append(clean[: scan + 11] + bytes(3) + clean[scan + 14 :])
     if "restart_marker_rows" in options:
-        scan = clean.index(b"\xff\xda")
         untidy.append(clean[:scan] + re.sub(rb"(?=\xff[\xd0-\xd7])", bytes(16), clean[scan:]))
     for data in untidy:
         equal(decode(data), pillow_rgb(clean))

@@ -11,7 +11,7 @@ from wdsproc import terminal
 from wdsproc.errors import UsageError
 from wdsproc.format.dataset.dataset import open_dataset
 from wdsproc.format.dataset.discovery import shard_names, split_names
-from wdsproc.format.samples import codecs, video
+from wdsproc.format.samples import codecs, picture_files, video
 from wdsproc.format.samples.captions import caption_places
 from wdsproc.format.samples.images import PendingPixels
 from wdsproc.format.storage.addresses import PIPE, is_remote, local_path
@@ -63,7 +63,8 @@ def starter_recipe(address: str) -> str:
 
 def _candidates(field: str, value: Any) -> Iterator[tuple[str, str]]:
     """Pairs of a built-in step and a selector that suits it."""
-    if isinstance(value, PendingPixels) or codecs.extension(field) in video.EXTENSIONS:
+    is_picture = isinstance(value, PendingPixels) or (isinstance(value, bytes) and picture_files.is_picture(value))
+    if is_picture or codecs.extension(field) in video.EXTENSIONS:
         yield "frames", field
     else:
         yield from (("text", field + place) for place, _ in caption_places(value))

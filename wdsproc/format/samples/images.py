@@ -21,13 +21,13 @@ _DARK_BELOW = 1 << 14  # Of 16-bit values. Sensors give 10, 12 or 14 bits.
 
 
 class EncodedImage:
-    __slots__ = ("_data", "_jpeg", "_options", "_size", "_turn", "field", "shape")
+    __slots__ = ("_data", "_options", "_size", "_turn", "field", "jpeg_header", "shape")
 
     def __init__(self, field: str, data: bytes, options: Options) -> None:
         self.field, self._data, self._options = field, data, options
-        self._jpeg = jpeg.read_header(data)
-        if self._jpeg:
-            height, width, turn = self._jpeg
+        self.jpeg_header = jpeg.read_header(data)
+        if self.jpeg_header:
+            height, width, turn = self.jpeg_header
             picture_files.check_size(height, width)
             self._turn = turn if options.orientation == "upright" else NO_TURN
         else:
@@ -44,11 +44,11 @@ class EncodedImage:
         size = self._size
         if self._options.size:
             needed = self.shape[0], self.shape[1]
-        if self._jpeg:
+        if self.jpeg_header:
             if self._options.fast and needed:
                 size = jpeg.reduced_size(size, needed)
             pixels = np.empty((*self._turn.size(*size), 3), np.uint8)
-            jpeg.decode_into(self._data, self._jpeg, pixels, notices)
+            jpeg.decode_into(self._data, self.jpeg_header, pixels, notices)
         else:
             pixels = _rgb(picture_files.open_picture(self._data), self._options.background, notices)
         pixels = self._turn.view(pixels)
@@ -56,8 +56,8 @@ class EncodedImage:
 
     def decode_into(self, pixels: np.ndarray, notices: set[str]) -> None:
         """Fill uint8 (H, W, 3), or the first three channels of (H, W, 4)."""
-        if self._jpeg and self._turn == NO_TURN and not self._options.size:
-            jpeg.decode_into(self._data, self._jpeg, pixels, notices)
+        if self.jpeg_header and self._turn == NO_TURN and not self._options.size:
+            jpeg.decode_into(self._data, self.jpeg_header, pixels, notices)
         else:
             copy_pixels(self.decode(notices), pixels[..., :3])
 
@@ -90,7 +90,8 @@ class PendingPixels(PendingFrames):
         return pixels
 
     def frames(self, needed: Callable[[int, int], Size] | None = None) -> Iterator[np.ndarray]:
-        needed_size = needed(self.shape[-3], self.shape[-2]) if needed else None
+        can_reduce = all(image.jpeg_header for image in self._images)  # Or else the frames would differ in size.
+        needed_size = needed(self.shape[-3], self.shape[-2]) if needed and can_reduce else None
         for image in self._images:
             try:
                 frame = image.decode(self.notices, needed_size)

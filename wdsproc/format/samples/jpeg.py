@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from wdsproc.format.samples.appearance import Turn, exif_orientation, xmp_orient
 from wdsproc.format.samples.options import Size
 
 _APP1, _START_OF_SCAN, _END = 0xE1, 0xDA, 0xD9
-_END_MARKER = b"\xff\xd9"
+_END_MARKER, _SEQUENTIAL_SCAN = b"\xff\xd9", bytes([0, 63, 0])
 _EXIF, _XMP = b"Exif\0\0", b"http://ns.adobe.com/xap/1.0/\0"
 _SEGMENT = re.compile(rb"\xff[^\x00\x01\xd0-\xd8\xff]")
 _RESTART_OR_END = re.compile(rb"(\xff[\xd0-\xd7\xd9])")
@@ -73,20 +74,27 @@ def decode_into(data: bytes, header: Header, pixels: np.ndarray, notices: set[st
         return
     except ValueError as error:  # This is the decoder's first warning, which hides any later one.
         warning = str(error)
-    try:
-        if "Premature end of JPEG file" in warning and _has_every_scan(data):
-            simplejpeg.decode_jpeg(data.removesuffix(b"\xff") + _END_MARKER, colorspace, buffer=pixels, **least)
-            return
-        has_spare_bytes = "extraneous bytes" in warning
-        # Some phones write invalid scan parameters, and the pixels are whole.
-        if (has_spare_bytes or "Invalid SOS parameters" in warning) and not _lacks_data(data):
+    if mended := _mended(data, warning):
+        decode_into(mended, header, pixels, notices)
+        return
+    with suppress(ValueError):
+        if "extraneous bytes" in warning and not _lacks_data(data):
             simplejpeg.decode_jpeg(data, colorspace, buffer=pixels, strict=False, **least)
-            if has_spare_bytes:
-                notices.add("jpegs_with_spare_bytes")
+            notices.add("jpegs_with_spare_bytes")
             return
-    except ValueError:
-        pass
     raise SampleError(f"damaged JPEG ({warning})")
+
+
+def _mended(data: bytes, warning: str) -> bytes | None:
+    """The file without a fault that harms no pixel, so that the decoder can go on to warn of any other."""
+    mended = bytearray(data)
+    if "Invalid SOS parameters" in warning:  # Some phones write zeros for those that a sequential scan does not use.
+        for marker, _, end in _segments(data):
+            if marker == _START_OF_SCAN:
+                mended[end - 3 : end] = _SEQUENTIAL_SCAN
+    elif "Premature end of JPEG file" in warning and not data.endswith(_END_MARKER) and _has_every_scan(data):
+        mended = mended.removesuffix(b"\xff") + _END_MARKER
+    return None if mended == data else bytes(mended)
 
 
 def _segments(data: bytes) -> Iterator[tuple[int, int, int]]:
@@ -109,7 +117,7 @@ def _has_every_scan(data: bytes) -> bool:
         if marker in (0xC0, 0xC1, 0xC2, 0xC9, 0xCA):
             is_progressive, n_components = marker in (0xC2, 0xCA), data[start + 5]
         elif marker == _START_OF_SCAN:
-            first, last, bits = data[end - 3 : end] if is_progressive else (0, 63, 0)
+            first, last, bits = data[end - 3 : end] if is_progressive else _SEQUENTIAL_SCAN
             if bits & 0x0F == 0:  # The scan holds the lowest bit of these coefficients.
                 finished |= {(part, at) for part in data[start + 1 : end - 3 : 2] for at in range(first, last + 1)}
     return len(finished) == 64 * n_components

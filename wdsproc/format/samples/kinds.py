@@ -19,6 +19,7 @@ class Kind:
     open: Callable[[str, Any, Options], Any]
     options: tuple[str, ...] = ()
     extensions: frozenset[str] = frozenset()  # Those that are read as this kind without `as`.
+    usual_names: frozenset[str] = frozenset()  # Those that are read so only by a step that wants this kind.
     recognises: Callable[[bytes], bool] | None = None  # By a member's first bytes, for a step that takes several kinds.
     reads_parts: bool = False  # Its content is a `Member`, not bytes.
     unpacks: bool = True  # A final `.gz` is unpacked first.
@@ -29,9 +30,9 @@ _LOOK, _CLIP = ("orientation", "background", "size"), ("fps", "frames", "start")
 
 # What `as` can name.
 KINDS = {
-    "image": Kind(images.EncodedImage, (*_LOOK, "fast"), images.EXTENSIONS, picture_files.is_picture),
+    "image": Kind(images.EncodedImage, (*_LOOK, "fast"), images.EXTENSIONS, recognises=picture_files.is_picture),
     "raw": Kind(raw.open_raw, ("orientation", *_CLIP), reads_parts=True),
-    "video": Kind(video.PendingVideo, (*_LOOK, *_CLIP), reads_parts=True),
+    "video": Kind(video.PendingVideo, (*_LOOK, *_CLIP), usual_names=video.EXTENSIONS, reads_parts=True),
     "text": Kind(lambda _, data, options: text.decode_text(data, options.encoding), ("encoding",), text.EXTENSIONS),
     "tensor": Kind(lambda _, data, options: tensors.decode_tensors(data), can_be_searched=True),
     "bytes": Kind(lambda _, data, options: data, unpacks=False),
@@ -56,9 +57,10 @@ def candidates(field: str, named: str | None, wanted: tuple[str, ...]) -> tuple[
     """`as` decides, or else the extension, or else what the reader wants. Among several, the content does."""
     if named:
         return (KINDS[named],)
-    if kind := _BY_EXTENSION.get(codecs.extension(field)):
-        return (kind,)
-    return tuple(KINDS[name] for name in wanted) or (_UNKNOWN,)
+    extension, offered = codecs.extension(field), tuple(KINDS[name] for name in wanted)
+    if extension in _BY_EXTENSION:
+        return (_BY_EXTENSION[extension],)
+    return tuple(kind for kind in offered if extension in kind.usual_names) or offered or (_UNKNOWN,)
 
 
 def any_candidates(named: str | None, wanted: tuple[str, ...]) -> set[Kind]:

@@ -18,14 +18,14 @@ if TYPE_CHECKING:
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
 _SIGNATURES = re.compile(
     rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|BM|II[*+]\0|MM\0[*+]|P[1-6f]\s|....jP  |\xff\x4f\xff\x51"
-    rb"|....ftyp(avi[fs]|hei[cxms]|mif1)",
+    rb"|....ftyp(avif|hei[cxms]|mif1)",
     re.DOTALL,
 )
 _HEIF = re.compile(rb"....ftyp(hei[cxms]|mif1)", re.DOTALL)
 
 
 def is_picture(head: bytes) -> bool:
-    """By a file's first bytes. A GIF counts as a video."""
+    """By a file's first bytes. A GIF and an AVIF sequence count as videos."""
     return _SIGNATURES.match(head) is not None
 
 

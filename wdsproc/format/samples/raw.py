@@ -114,8 +114,8 @@ def _deep_colour(image: "Image", data: bytes) -> np.ndarray:
     require_extra("video", "av")
     import av
 
+    image.load()  # Pillow refuses damage that FFmpeg would paint over.
     decoder = av.CodecContext.create(_FFMPEG_CODECS[image.format], "r")
-    decoder.options = {"err_detect": "explode"}
     (frame,) = decoder.decode(av.Packet(data)) + decoder.decode(None)  # type: ignore[attr-defined]
     if image.format == "PNG" and data[_PNG_COLOUR_TYPE_AT] == _PNG_GREY_WITH_ALPHA:
         rows = np.frombuffer(frame.planes[0], ">u2").reshape(frame.height, -1)
