@@ -76,7 +76,7 @@ class PendingVideo(PendingFrames):
     def _random_start(self, video: "_Video", origin: float) -> float:
         """Uniform among the starts that leave a whole clip. A video that is too short is read from its beginning."""
         count, fps = self._options.frames or 1, self._options.fps
-        times, end = video.timeline(origin)
+        times, end = video.timeline(origin, is_exact=not fps)
         n_starts = len(times) - count + 1
         if fps:
             n_starts = int(np.searchsorted(times, end - (count - 1) / fps - 2 * _TIME_SLACK))
@@ -91,13 +91,17 @@ class _Video:
         """The first frame's timestamp."""
         return next((frame.time or 0.0 for frame in self.from_time(0.0)), 0.0)
 
-    def timeline(self, origin: float) -> tuple[np.ndarray, float]:
-        """Every frame's timestamp, and the last frame's end. Nothing is decoded."""
+    def timeline(self, origin: float, is_exact: bool) -> tuple[np.ndarray, float]:
+        """Every frame's timestamp, and the last frame's end. Nothing is decoded.
+
+        Where even steps at the average rate will do, or are the truth, only the header is read.
+        """
         with video_files.open_video(self._file) as stream:
-            rate, seconds = stream.average_rate, video_files.stated_seconds(stream)
-            if rate and seconds and rate == stream.base_rate:  # The rate is constant, so the header says it all.
-                return origin + np.arange(round(seconds * rate)) / float(rate), origin + seconds
             container: Any = stream.container
+            rate, end = stream.average_rate, video_files.stated_end(stream, origin)
+            is_even = rate == stream.base_rate and container.format.name.startswith("mov")  # Others only guess.
+            if rate and end and (is_even or not is_exact):
+                return origin + np.arange(round((end - origin) * rate)) / float(rate), end
             spans = [
                 (packet.dts if packet.pts is None else packet.pts, packet.duration or 0)
                 for packet in container.demux(stream)
@@ -128,7 +132,7 @@ class _Animation(_Video):
     def __init__(self, member: Member) -> None:
         self._data = member.read()
 
-    def timeline(self, origin: float) -> tuple[np.ndarray, float]:
+    def timeline(self, origin: float, is_exact: bool) -> tuple[np.ndarray, float]:
         spans = [(frame.time, end) for frame, end in _with_ends(self.from_time(0.0))]
         return np.array([start for start, _ in spans]), spans[-1][1]
 

@@ -141,11 +141,12 @@ def to_grey(frame: "VideoFrame") -> np.ndarray:
     return frame.to_ndarray()
 
 
-def stated_seconds(stream: "VideoStream") -> float | None:
-    """How long a stream lasts, if the header says so. The whole file's duration may be that of its sound."""
-    container: Any = stream.container
-    if container.format.name.startswith("mov") and stream.duration and stream.time_base:
-        return float(stream.duration * stream.time_base)
+def stated_end(stream: "VideoStream", origin: float) -> float | None:
+    """The timestamp at which a stream ends, if the header says so. `origin` is that of its first frame."""
+    if stream.container.format.name.startswith("mov") and stream.duration and stream.time_base:
+        return origin + float(stream.duration * stream.time_base)
+    if tag := re.fullmatch(r"(\d+):(\d+):(\d+\.?\d*)", stream.metadata.get("DURATION", "")):
+        return 3600 * int(tag[1]) + 60 * int(tag[2]) + float(tag[3])
     return None
 
 
@@ -159,8 +160,8 @@ def _is_cut(stream: "VideoStream", n_packets: int | None, end: float) -> bool:
         return len(entries) > 0 and entries[-1].pos + entries[-1].size > getattr(container, "size", 0) > 0
     if not container.format.name.startswith("matroska") or (n_packets is None and not end):
         return False
-    if tag := re.fullmatch(r"(\d+):(\d+):(\d+\.?\d*)", stream.metadata.get("DURATION", "")):
-        return end + _DURATION_SLACK < 3600 * int(tag[1]) + 60 * int(tag[2]) + float(tag[3])
+    if (stated := stated_end(stream, 0.0)) is not None:
+        return end + _DURATION_SLACK < stated
     # The whole file's duration may be that of its sound.
     return len(container.streams) == 1 and end + _DURATION_SLACK < (getattr(container, "duration", 0) or 0) / 1e6
 
