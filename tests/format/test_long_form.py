@@ -9,7 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from helpers import npy
+from helpers import cli, npy, write_tar
 from wdsproc import SampleError, UsageError
 from wdsproc.format.samples.options import Needs
 from wdsproc.format.samples.sample import Sample
@@ -113,3 +113,12 @@ def test_a_default_stands_in_for_a_missing_field_and_for_null():
 def test_a_wrong_long_form_is_named(spec, message):
     with pytest.raises(UsageError, match=message):
         Selector(spec)
+
+
+@pytest.mark.slow
+def test_a_command_takes_the_long_form(tmp_path):
+    write_tar(tmp_path / "s.tar", {f"{number}.pth": saved(row) for number, row in enumerate(TENSOR)})
+    command = ["export", "matrix", tmp_path / "s.tar", tmp_path / "rows.npy", "--from"]
+    cli(*command, "{field: pth, as: tensor}")
+    assert np.load(tmp_path / "rows.npy").tolist() == TENSOR.tolist()
+    assert "not a YAML mapping" in cli(*command, "{field: pth", status=2).stderr

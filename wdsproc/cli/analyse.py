@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option, Typer
 
-from wdsproc.cli.common import From, Seed, Shards, show
+from wdsproc.cli.common import From, Seed, Shards, selector, show
 from wdsproc.errors import UsageError
 
 fit = Typer(help="Fit what a step needs to a dataset.", no_args_is_help=True, rich_markup_mode=None)
@@ -62,7 +62,6 @@ def goal(
 ) -> None:
     """The goal embedding, mean trajectory and Kendall's tau of a (T, D) field."""
     from wdsproc.analysis.goal import GoalOptions, make_goal
-    from wdsproc.format.samples.selectors import Selector
 
     options = GoalOptions(classes or None, max_per_class, length, tau_stride, distance, class_from, seed)
-    show(make_goal(shards, output.absolute(), Selector(field), options))
+    show(make_goal(shards, output.absolute(), selector(field), options))

@@ -5,12 +5,15 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 from typer import Argument, Option
 
-from wdsproc.errors import WdsprocError, explain
+from wdsproc.errors import UsageError, WdsprocError, explain
 from wdsproc.terminal import printable, warn
+
+if TYPE_CHECKING:
+    from wdsproc.format.samples.selectors import Selector
 
 Shards = Annotated[list[str], Argument(help="A folder, files, a glob, a brace pattern, a URL or pipe:COMMAND.")]
 From = Annotated[str, Option("--from", metavar="SELECTOR", help="The field, such as dino.npy.")]
@@ -19,6 +22,20 @@ Seed = Annotated[int, Option(min=0, help="Of the sample that is drawn.")]
 
 class _Stopped(BaseException):
     """Not an `Exception`, so that nothing on the way out takes it for a failure."""
+
+
+def selector(argument: str) -> "Selector":
+    """The long form is written as in a recipe."""
+    import yaml
+
+    from wdsproc.format.samples.options import Needs
+    from wdsproc.format.samples.selectors import Selector
+
+    try:
+        spec = yaml.safe_load(argument) if argument.startswith("{") else argument
+    except yaml.YAMLError:
+        raise UsageError(f"the selector {argument} is not a YAML mapping, such as {{field: pth, as: tensor}}") from None
+    return Selector(spec, Needs(arrays=True))
 
 
 def show(result: object) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
-from wdsproc.cli.common import From, Shards, show
+from wdsproc.cli.common import From, Shards, selector, show
 from wdsproc.errors import UsageError
 
 export = Typer(help="Write a field as the files that other code reads.", no_args_is_help=True, rich_markup_mode=None)
@@ -22,9 +22,8 @@ def latents(
 ) -> None:
     """A file <id>.npy for each sample, and the end latent beside their folder."""
     from wdsproc.convert.export import export_latents
-    from wdsproc.format.samples.selectors import Selector
 
-    show(export_latents(shards, output.resolve(), Selector(field), source))
+    show(export_latents(shards, output.resolve(), selector(field), source))
 
 
 @export.command()
@@ -36,18 +35,16 @@ def text_embeddings(
 ) -> None:
     """A pickled dict from each caption's SHA-256 to its embedding."""
     from wdsproc.convert.export import export_text_embeddings
-    from wdsproc.format.samples.selectors import Selector
 
-    show(export_text_embeddings(shards, _npy_file(output), Selector(field), captions))
+    show(export_text_embeddings(shards, _npy_file(output), selector(field), captions))
 
 
 @export.command()
 def matrix(shards: Shards, output: File, field: From) -> None:
     """Any field as one array, with its keys in OUT.keys.txt."""
     from wdsproc.convert.export import export_matrix
-    from wdsproc.format.samples.selectors import Selector
 
-    show(export_matrix(shards, _npy_file(output), Selector(field)))
+    show(export_matrix(shards, _npy_file(output), selector(field)))
 
 
 def _npy_file(path: Path) -> Path:

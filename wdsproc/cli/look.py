@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from wdsproc.cli.common import From, Seed, Shards, show
+from wdsproc.cli.common import From, Seed, Shards, selector, show
 from wdsproc.errors import UsageError, require_extra
 from wdsproc.terminal import count, table, warn
 
@@ -71,11 +71,10 @@ def search(
 ) -> None:
     """Find the samples nearest to a text or to a sample, by cosine."""
     from wdsproc.analysis.search import search
-    from wdsproc.format.samples.selectors import Selector
 
     if (text is None) == (key is None):
         raise UsageError("give either --text or --key")
-    matches = search(shards, Selector(field), text, key, top)
+    matches = search(shards, selector(field), text, key, top)
     rows = ((f"{match.score:.4f}", match.key, match.shard, match.caption or "") for match in matches)
     lines = table([("score", "key", "shard", "caption"), *rows])
     show(json.dumps(list(map(vars, matches)), indent=2) if as_json else "\n".join(lines))
