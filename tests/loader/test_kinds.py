@@ -65,7 +65,11 @@ def test_every_kind_by_index_in_a_stream_and_in_a_batch(tmp_path):
         assert torch.equal(sample["z"], tensor) and torch.equal(sample["clip"], FRAMES[::15])
         assert sample["depth"].dtype == torch.uint16 and np.array_equal(sample["depth"], [depth, depth + 1])
         assert (sample["caption"], sample["label"]) == ("", -1)
-    assert ShardDataset(tmp_path, [{"field": "jpg", "as": "bytes"}, "mp4"])[0] == {"__key__": "a", "jpg": photo, "mp4": VIDEO}
+    assert ShardDataset(tmp_path, [{"field": "jpg", "as": "bytes"}, "mp4"])[0] == {
+        "__key__": "a",
+        "jpg": photo,
+        "mp4": VIDEO,
+    }
     with pytest.raises(SampleError, match=r"key b: json: 'caption' is null.*`default:`"):
         ShardDataset(tmp_path, ["json:caption"])[1]
 

@@ -13,9 +13,9 @@ from media import animation, as_pillow_shows, fetch, ffmpeg_frames, panning, vid
 from small_models import saved
 from wdsproc import UsageError
 from wdsproc.analysis.search import search
-from wdsproc.format.samples.selectors import Selector
 from wdsproc.engine.recipe.fingerprints import resolve_steps
 from wdsproc.engine.recipe.recipe import load_recipe
+from wdsproc.format.samples.selectors import Selector
 from wdsproc.models.preprocess import Preprocessing
 from wdsproc.steps.base import Upstream
 from wdsproc.steps.pins import Pins
@@ -73,7 +73,9 @@ def test_one_step_of_an_old_output_can_take_the_new_rules(stored):
     old, new = '"steps.py:corner", from: jpg;png', '"steps.py:corner", from: {field: jpg;png, orientation: upright}'
     stored.recipe.write_text(stored.recipe.read_text().replace(old, new))
     assert stored.run().encoded == {"corner": 3}
-    assert stored.arrays("corner.npy")["six"].tolist() == corner(as_pillow_shows(read_tar(stored.raw / "s0.tar")["six.jpg"]))
+    assert stored.arrays("corner.npy")["six"].tolist() == corner(
+        as_pillow_shows(read_tar(stored.raw / "s0.tar")["six.jpg"])
+    )
 
 
 def test_a_new_output_keeps_the_new_rules_for_a_step_that_comes_later(job):
@@ -131,11 +133,15 @@ def test_a_users_step_gets_each_kind(job, capfd):
 def test_dark_and_animated_pictures_are_counted_with_their_cure(job):
     ramp = np.arange(256, dtype=np.uint16).reshape(16, 16)
     members = {f"{step}.png": encoded(Image.fromarray(ramp * step), "PNG") for step in (1, 16, 257)}
-    write_tar(job.raw / "s.tar", members | {"moving.webp": animation("WEBP"), "still.webp": encoded(picture(0), "WEBP")})
+    write_tar(
+        job.raw / "s.tar", members | {"moving.webp": animation("WEBP"), "still.webp": encoded(picture(0), "WEBP")}
+    )
     counts = {"dark_16_bit_pictures": 2, "animations_read_as_pictures": 1}
     for summary in (job.own(SAME, "png;webp").run(), job.run()):
         assert summary.outputs[0].counts == {"new": counts}
-        assert "dark 16 bit pictures: 2" in str(summary) and "`as: raw`" in str(summary) and "`as: video`" in str(summary)
+        assert (
+            "dark 16 bit pictures: 2" in str(summary) and "`as: raw`" in str(summary) and "`as: video`" in str(summary)
+        )
     np.testing.assert_array_equal(job.arrays()["16"][..., 0], ramp >> 4)
     np.testing.assert_array_equal(job.arrays()["moving"], pillow_rgb(animation("WEBP")))
 
