@@ -95,9 +95,11 @@ def test_other_containers_and_trimmed_files_give_ffmpegs_frames():
     equal(clip(begun_late), ffmpeg_frames(broadcast)[-len(clip(begun_late)) :])
 
 
-def test_damage_that_the_h264_decoder_can_see_is_refused():
-    data, random, n_seen = video_file(panning(30, 64, 96)), np.random.default_rng(0), 0
-    for at in random.integers(data.index(b"mdat") + 800, data.index(b"moov") - 20, 30):
+@pytest.mark.parametrize("layout", ["threads=1", "slices=3:cabac=0"])
+def test_damage_that_the_h264_decoder_can_see_is_refused(layout):
+    data = video_file(panning(12, 96, 96), options={"x264-params": layout})
+    random, n_seen = np.random.default_rng(0), 0
+    for at in random.integers(data.index(b"mdat") + 800, data.index(b"moov") - 20, 80):
         damaged = data[:at] + random.bytes(6) + data[at + 6 :]
         try:
             with av.open(io.BytesIO(damaged)) as container:
@@ -107,7 +109,7 @@ def test_damage_that_the_h264_decoder_can_see_is_refused():
             n_seen += 1
             with pytest.raises(SampleError, match="damaged"):
                 clip(damaged)
-    assert n_seen > 5
+    assert n_seen > 3
 
 
 def test_a_webm_that_changes_size_is_scaled_to_its_first():
@@ -187,7 +189,7 @@ def test_raw_reads_a_grey_video_exactly(format, codec, pix_fmt, bits):
     ],
 )
 def test_a_clip_has_the_frames_that_decoding_from_the_start_gives(format, codec, options):
-    data = video_file(panning(90, 64, 80), format, codec, options=options)
+    data = video_file(panning(90, 64, 80) if codec == "libx265" else panning(90), format, codec, options=options)
     every = ffmpeg_frames(data)
     for first in (0, 1, 18, 19, 20, 21, 59, 80, 89):
         equal(clip(data, start=first / 30, frames=4), every[first : first + 4])

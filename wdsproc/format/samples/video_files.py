@@ -44,10 +44,14 @@ def open_video(file: IO[bytes]) -> Iterator["VideoStream"]:
             most_pixels = limits.IMAGE_PIXELS.value
             if stream.width * stream.height > most_pixels:
                 raise limits.IMAGE_PIXELS.refusal(f"a frame ({stream.width} x {stream.height})")
-            # Without `explode`, a decoder paints over damage. H.264 marks such frames instead, and with it would
-            # refuse a whole video that begins inside an open group of pictures.
-            strictness = {} if stream.codec_context.name == "h264" else {"err_detect": "explode"}
-            stream.codec_context.options = {"max_pixels": str(min(most_pixels, 2**31 - 1)), **strictness}
+            decoder = stream.codec_context
+            decoder.options = {"max_pixels": str(min(most_pixels, 2**31 - 1))}
+            if decoder.name == "h264":
+                # `explode` would refuse a video that begins inside an open group of pictures. This decoder marks a
+                # damaged frame instead, though it misses some when several threads share the frame.
+                decoder.thread_count = 1
+            else:
+                decoder.options["err_detect"] = "explode"  # Without this, a decoder paints over damage.
             yield stream
     except av.error.MemoryError:
         raise
