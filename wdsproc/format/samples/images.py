@@ -21,13 +21,13 @@ _DARK_BELOW = 1 << 14  # Of 16-bit values. Sensors give 10, 12 or 14 bits.
 
 
 class EncodedImage:
-    __slots__ = ("_data", "_options", "_size", "_turn", "field", "jpeg_header", "shape")
+    __slots__ = ("_data", "_jpeg", "_options", "_size", "_turn", "field", "shape")
 
     def __init__(self, field: str, data: bytes, options: Options) -> None:
         self.field, self._data, self._options = field, data, options
-        self.jpeg_header = jpeg.read_header(data)
-        if self.jpeg_header:
-            height, width, turn = self.jpeg_header
+        self._jpeg = jpeg.read_header(data)
+        if self._jpeg:
+            height, width, turn = self._jpeg
             picture_files.check_size(height, width)
             self._turn = turn if options.orientation == "upright" else NO_TURN
         else:
@@ -41,23 +41,27 @@ class EncodedImage:
 
     def decode(self, notices: set[str], needed: Size | None = None) -> np.ndarray:
         """uint8 (H, W, 3), perhaps as a turned view. With `fast`, it may be smaller than `shape`."""
-        size = self._size
-        if self._options.size:
+        size, options, turn = self._size, self._options, self._turn
+        if options.size:
             needed = self.shape[0], self.shape[1]
-        if self.jpeg_header:
-            if self._options.fast and needed:
-                size = jpeg.reduced_size(size, needed)
-            pixels = np.empty((*self._turn.size(*size), 3), np.uint8)
-            jpeg.decode_into(self._data, self.jpeg_header, pixels, notices)
+        if self._jpeg:
+            height, width = jpeg.reduced_size(size, needed) if needed and options.fast else size
+            pixels = np.empty((width, height, 3) if turn.transposes else (height, width, 3), np.uint8)
+            jpeg.decode_into(self._data, pixels, notices)
         else:
-            pixels = _rgb(picture_files.open_picture(self._data), self._options.background, notices)
-        pixels = self._turn.view(pixels)
-        return _resized(pixels, needed) if self._options.size and needed else pixels
+            pixels = _rgb(picture_files.open_picture(self._data), options.background, notices)
+        if turn is not NO_TURN:
+            pixels = turn.view(pixels)
+        return _resized(pixels, needed) if needed and options.size else pixels
+
+    @property
+    def can_be_reduced(self) -> bool:
+        return self._options.fast and self._jpeg is not None
 
     def decode_into(self, pixels: np.ndarray, notices: set[str]) -> None:
         """Fill uint8 (H, W, 3), or the first three channels of (H, W, 4)."""
-        if self.jpeg_header and self._turn == NO_TURN and not self._options.size:
-            jpeg.decode_into(self._data, self.jpeg_header, pixels, notices)
+        if self._jpeg and self._turn is NO_TURN and not self._options.size:
+            jpeg.decode_into(self._data, pixels, notices)
         else:
             copy_pixels(self.decode(notices), pixels[..., :3])
 
@@ -90,7 +94,7 @@ class PendingPixels(PendingFrames):
         return pixels
 
     def frames(self, needed: Callable[[int, int], Size] | None = None) -> Iterator[np.ndarray]:
-        can_reduce = all(image.jpeg_header for image in self._images)  # Or else the frames would differ in size.
+        can_reduce = all(image.can_be_reduced for image in self._images)  # Or else they would differ in size.
         needed_size = needed(self.shape[-3], self.shape[-2]) if needed and can_reduce else None
         for image in self._images:
             try:

@@ -42,18 +42,21 @@ def read_header(data: bytes) -> Header | None:
         return None
     if colorspace in ("CMYK", "YCCK"):
         return None
-    by_exif = by_xmp = None
-    for marker, start, end in _segments(data):
+    by_exif, by_xmp, at = None, None, 2
+    # The decoder has just checked these segments, so they can be walked without the search that `_segments` does.
+    while (marker := data[at + 1]) != _START_OF_SCAN:
+        if marker == 0xFF or 0xD0 <= marker <= 0xD7 or marker == 1:  # A fill byte, or a marker without parameters.
+            at += 1 if marker == 0xFF else 2
+            continue
+        start, at = at + 4, at + 2 + max(2, data[at + 2] << 8 | data[at + 3])
         if marker == _APP1 and by_exif is None and data.startswith(_EXIF, start):
-            by_exif = exif_orientation(data[start + len(_EXIF) : end])
+            by_exif = exif_orientation(data[start + len(_EXIF) : at])
         elif marker == _APP1 and data.startswith(_XMP, start):
-            by_xmp = xmp_orientation(data[start:end])
-        elif marker == _START_OF_SCAN:
-            header = Header(height, width, Turn.of_exif(by_xmp if by_exif is None else by_exif))
-            if len(data) < _SMALL_BYTES:
-                _last = data[:start], header
-            return header
-    return None
+            by_xmp = xmp_orientation(data[start:at])
+    header = Header(height, width, Turn.of_exif(by_xmp if by_exif is None else by_exif))
+    if len(data) < _SMALL_BYTES:
+        _last = data[: at + 2], header
+    return header
 
 
 def reduced_size(size: Size, needed: Size) -> Size:
@@ -64,22 +67,21 @@ def reduced_size(size: Size, needed: Size) -> Size:
     return size
 
 
-def decode_into(data: bytes, header: Header, pixels: np.ndarray, notices: set[str]) -> None:
+def decode_into(data: bytes, pixels: np.ndarray, notices: set[str]) -> None:
     """Fill uint8 (H, W, 3), or the first three channels of (H, W, 4), which has the whole size or a reduced one."""
     height, width, channels = pixels.shape
     colorspace = "RGB" if channels == 3 else "RGBX"
-    least = {} if (height, width) == header[:2] else {"min_height": height, "min_width": width}
     try:
-        simplejpeg.decode_jpeg(data, colorspace, buffer=pixels, **least)
+        simplejpeg.decode_jpeg(data, colorspace, buffer=pixels, min_height=height, min_width=width)
         return
     except ValueError as error:  # This is the decoder's first warning, which hides any later one.
         warning = str(error)
     if mended := _mended(data, warning):
-        decode_into(mended, header, pixels, notices)
+        decode_into(mended, pixels, notices)
         return
     with suppress(ValueError):
         if "extraneous bytes" in warning and not _lacks_data(data):
-            simplejpeg.decode_jpeg(data, colorspace, buffer=pixels, strict=False, **least)
+            simplejpeg.decode_jpeg(data, colorspace, buffer=pixels, strict=False, min_height=height, min_width=width)
             notices.add("jpegs_with_spare_bytes")
             return
     raise SampleError(f"damaged JPEG ({warning})")

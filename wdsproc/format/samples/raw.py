@@ -68,7 +68,7 @@ class _RawPicture(Pending):
         turn = picture_files.turn_for(image, data, self._orientation)
         if header := jpeg.read_header(data):
             pixels = np.empty((header.height, header.width, 3), np.uint8)
-            jpeg.decode_into(data, header, pixels, self.notices)
+            jpeg.decode_into(data, pixels, self.notices)
             return turn.view(pixels[..., 0] if image.mode == "L" else pixels)
         if len(image.getbands()) == 1 or _bits(image, data) <= 8:
             return turn.view(_pillows_values(image))
