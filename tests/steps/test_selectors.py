@@ -192,3 +192,16 @@ def test_captions_under_any_extension_and_in_a_named_encoding(job):
     np.testing.assert_allclose(found, expected, atol=1e-5)
     assert search(job.out, Selector("windows.npy"), None, "b")[0].caption == caption
     assert search(job.out, Selector("new.npy"), None, "b")[0].caption == "a cup"
+
+
+@pytest.mark.slow
+def test_a_video_is_read_in_parts_from_plain_and_compressed_shards(job, monkeypatch):
+    noise = np.random.default_rng(0).integers(0, 256, (60, 256, 256, 3), np.uint8)
+    video = video_file(noise, "matroska", "ffv1", 10, pix_fmt="bgr0")
+    monkeypatch.setenv("WDSPROC_MAX_MEMBER_BYTES", str(len(video) // 2))
+    write_tar(job.raw / "plain.tar", {"a.txt": b"", "a.mkv": video, "cut.mkv": video[:-2_000_000]})
+    write_tar(job.raw / "packed.tar.gz", {"b.mkv": video}, "w:gz", compresslevel=0)
+    job.own(SAME, {"field": "mkv", "as": "video", "start": 5.5}, keep=[], max_rejects=1).run()
+    assert list(job.rejected()) == ["cut"] and set(job.arrays()) == {"a", "b"}
+    for clip in job.arrays().values():
+        np.testing.assert_array_equal(clip, noise[55:])
