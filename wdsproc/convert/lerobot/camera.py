@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 import simplejpeg
 
+from wdsproc.convert.lerobot.depth import is_deep_grey, lossless_png
 from wdsproc.convert.lerobot.layout import VideoSpan
+from wdsproc.convert.lerobot.samples import Pictures
 from wdsproc.errors import SampleError
 from wdsproc.format.samples.video_files import to_rgb, video_frames
 
@@ -16,18 +18,19 @@ if TYPE_CHECKING:
 
 
 class Camera:
-    def __init__(self, tolerance: float, quality: int) -> None:
-        self._tolerance, self._quality = tolerance, quality
+    def __init__(self, tolerance: float, quality: int, is_depth: bool) -> None:
+        self._tolerance, self._quality, self._is_depth = tolerance, quality, is_depth
         self._path: Path | None = None
         self._frames: Generator[VideoFrame] | None = None
         self._around: list[VideoFrame] = []  # The frames before and after the time that was asked for last.
         self._time, self._damage = 0.0, ""
 
-    def pictures(self, span: VideoSpan, timestamps: np.ndarray) -> tuple[list[bytes | None], str]:
-        """A JPEG for each timestamp, or None where the video has no frame at that time; and the first such reason."""
+    def pictures(self, span: VideoSpan, timestamps: np.ndarray) -> tuple[Pictures, str]:
+        """A picture for each timestamp, or None where the video has no frame then; and the first such reason."""
         pictures: list[bytes | None] = [None] * len(timestamps)
+        extension = "jpg"
         if not span.path.is_file():
-            return pictures, f"{span.path} is missing"
+            return Pictures(extension, pictures), f"{span.path} is missing"
         if self._damage:  # This episode may begin after it.
             self._path = None
         problem = ""
@@ -41,10 +44,12 @@ class Camera:
             elif (gap := abs(frame.time - time)) > slack[row]:
                 hint = "the video is short" if len(self._around) == 1 else "see --tolerance"
                 problem = problem or self._damage or f"{time:.4f} s is {gap:.4f} s from a frame of {span.path}: {hint}"
+            elif self._is_depth or is_deep_grey(frame):
+                extension, pictures[row] = "png", lossless_png(frame)
             else:
                 pixels = np.ascontiguousarray(to_rgb(frame))
                 pictures[row] = simplejpeg.encode_jpeg(pixels, self._quality, colorsubsampling="444")
-        return pictures, problem
+        return Pictures(extension, pictures), problem
 
     def close(self) -> None:
         if self._frames:

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from wdsproc.convert.lerobot.depth import describe_depth
 from wdsproc.convert.lerobot.tables import read_table
 from wdsproc.errors import UsageError
 from wdsproc.format.storage.atomic import read_json_object, read_text
@@ -63,6 +64,8 @@ class LeRobotSource:
             if not 0 < self.fps < inf:
                 raise ValueError(f"fps is {self.fps}")
             self.kinds: dict[str, str] = {name: feature["dtype"] for name, feature in self.info["features"].items()}
+            described = {name: describe_depth(feature) for name, feature in self.info["features"].items()}
+            self.depth = {name: entry for name, entry in described.items() if entry}
         self.cameras = [name for name, kind in self.kinds.items() if kind == "video"]
         with self._reading("meta/episodes"):
             self.episodes = sorted(map(self._episode, self._rows("episodes")), key=lambda episode: episode.number)

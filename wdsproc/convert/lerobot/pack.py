@@ -27,7 +27,7 @@ from wdsproc.convert.writer import PackReport, ShardLimits, new_dataset
 from wdsproc.errors import UsageError, name_some, suggestion
 from wdsproc.format.dataset.info import Info
 from wdsproc.format.samples.sample import Sample
-from wdsproc.terminal import Progress
+from wdsproc.terminal import Progress, warn
 
 _ACTION_NAMES = ("action", "actions")
 
@@ -47,12 +47,13 @@ def pack_lerobot(folders: Sequence[Path], output: Path, limits: ShardLimits, opt
     sources = list(map(LeRobotSource, folders))
     if len({source.fps for source in sources}) > 1:
         raise UsageError("the sources differ in fps, so their chunks would differ in meaning. Pack them apart")
+    depth = _depth_features(sources) if options.video else {}
     prefixes = [re.sub(r"^_+|\.", "-", source.name) + "-" for source in sources] if sources[1:] else [""]
     if len(set(prefixes)) < len(prefixes):
         raise UsageError("two sources have the same name, which their samples' keys would share")
     report = PackReport(output)
     packers = [_Packer(source, prefix, options, report) for source, prefix in zip(sources, prefixes, strict=True)]
-    info = _describe(sources, packers[0].windows)
+    info = _describe(sources, packers[0].windows) | ({"depth": depth} if depth else {})
     n_episodes, n_done, n_samples = sum(len(packer.episodes) for packer in packers), 0, 0
     with new_dataset(output, limits) as writer, Progress("pack") as progress:
         for samples in (samples for packer in packers for samples in packer.by_episode()):
@@ -61,6 +62,8 @@ def pack_lerobot(folders: Sequence[Path], output: Path, limits: ShardLimits, opt
                 n_samples += 1
             progress.update((n_done := n_done + 1) / n_episodes, n_samples)
         report.finish(writer, info)
+    if depth:
+        warn(f"{name_some(depth)}: depth is kept exactly. Read it with `as: raw`; dataset_info.json gives its units")
     return report
 
 
@@ -77,8 +80,10 @@ class _Packer:
     def by_episode(self) -> Iterator[Iterator[Sample]]:
         source, options = self._source, self._options
         with ExitStack() as stack:
-            names = source.cameras if options.video else []
-            cameras = {name: stack.enter_context(closing(Camera(options.tolerance, options.quality))) for name in names}
+            cameras = {
+                name: stack.enter_context(closing(Camera(options.tolerance, options.quality, name in source.depth)))
+                for name in (source.cameras if options.video else [])
+            }
             yield from (self._samples(episode, cameras) for episode in self.episodes)
         declared = source.info.get("total_frames", self._n_frames)
         if options.episodes is None and declared != self._n_frames:
@@ -90,9 +95,9 @@ class _Packer:
         columns, length = self._columns(episode, name)
         for camera, reader in cameras.items():
             pictures, problem = reader.pictures(episode.videos[camera], columns["timestamp"])
-            columns[camera] = Pictures("jpg", pictures)
+            columns[camera] = pictures
             if problem:
-                lacking = f"{name}, {camera}: {pictures.count(None)} of {length} frames: {problem}"
+                lacking = f"{name}, {camera}: {pictures.rows.count(None)} of {length} frames: {problem}"
                 self._problems["videos that are missing or short (packed without those pictures)"].append(lacking)
         require_distinct_fields(list(columns))
         key = f"{self._prefix}{episode.number:06d}"
@@ -176,6 +181,15 @@ def _chosen_episodes(source: LeRobotSource, wanted: Sequence[int] | None) -> lis
     if missing := dict.fromkeys(str(episode.data) for episode in episodes if not episode.data.is_file()):
         raise UsageError(f"data files are missing: {name_some(missing, 3)}. Download them, or choose --episodes")
     return episodes
+
+
+def _depth_features(sources: Sequence[LeRobotSource]) -> dict[str, Any]:
+    depth: dict[str, Any] = {}
+    for source in sources:
+        for name, entry in source.depth.items():
+            if depth.setdefault(name, entry) != entry:
+                raise UsageError(f"the sources store {name} differently ({depth[name]} and {entry}). Pack them apart")
+    return depth
 
 
 def _describe(sources: Sequence[LeRobotSource], windows: Mapping[str, np.ndarray]) -> Info:
