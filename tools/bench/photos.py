@@ -22,11 +22,16 @@ def main(folder: Path) -> None:
         shards = write_samples(folder / "raw", islice(cycle(photos()), count), count // 2)
         step = {"use": "frames", "from": "jpg", "model": model}
         ours = partial(step_rate, shards, step, count)
-        scripts = [(1, partial(script_rate, shards, model, prepare)) for prepare in (with_pillow, with_opencv)]
-        one_core, pillow, opencv, two_cores = take_turns([(1, ours), *scripts, (2, ours)])
+        sides = [(1, ours), (2, ours)]
+        sides += [(1, partial(script_rate, shards, model, prepare)) for prepare in (with_pillow, with_opencv)]
+        if photos is large_photos:
+            sides.append((1, partial(step_rate, shards, step | {"from": {"field": "jpg", "fast": True}}, count)))
+        one_core, two_cores, pillow, opencv, *fast = take_turns(sides)
         report_ratio(f"{title}, against Pillow, 1 core", one_core, pillow, target)
         report_ratio(f"{title}, against OpenCV, 1 core", one_core, opencv, 1)
         report_ratio(f"{title}, two cores against one", two_cores, one_core, 1.7)
+        if fast:
+            report_ratio(f"{title} with `fast`, against Pillow, 1 core", fast[0], pillow, 4.5)
         shutil.rmtree(shards)
 
 
