@@ -27,6 +27,9 @@ def run(
     ] = None,
     new_recipe: Annotated[bool, Option("--new-recipe", help="Go on although earlier parts had another.")] = False,
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="Run the workers on this Ray cluster.")] = None,
+    retry_rejected: Annotated[
+        bool, Option("--retry-rejected", help="Take the rejected samples through the steps again.")
+    ] = False,
 ) -> None:
     """Bring a recipe's output up to date."""
     from wdsproc.engine.run import run
@@ -46,6 +49,7 @@ def run(
         "part": part,
         "new_recipe": new_recipe,
         "ray": ray,
+        "retry_rejected": retry_rejected,
     }
     try:
         show(run(recipe, **options))

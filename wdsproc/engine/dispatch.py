@@ -8,7 +8,7 @@ from typing import Any
 from wdsproc.engine.launch.launcher import Launcher
 from wdsproc.engine.messages import Failed, Finished, Task
 from wdsproc.engine.planning import commit
-from wdsproc.engine.planning.plan import Plan
+from wdsproc.engine.planning.plan import Plan, Todo
 from wdsproc.engine.summary import RunSummary
 from wdsproc.engine.tracker import Tracker
 from wdsproc.errors import redact
@@ -24,11 +24,7 @@ def dispatch(plans: Sequence[Plan], launcher: Launcher, summary: RunSummary, pin
     pending = [(number, todo) for number, plan in enumerate(plans) for todo in plan.todo]
     # Such a streak stops a run, so shards that failed before go last, where they block nothing.
     pending.sort(key=lambda pair: pair[1].location.stem in failed_before[pair[0]])
-    recipe = plans[0].recipe
-    tasks = [
-        Task(number, todo.location, plans[at].store, plans[at].steps, recipe.keep, recipe.max_rejects, todo.previous)
-        for number, (at, todo) in enumerate(pending)
-    ]
+    tasks = [_task(number, plans[at], todo) for number, (at, todo) in enumerate(pending)]
     journals, n_finished = [Journal(plan.store.folder) for plan in plans], Counter[int]()
     streak, n_left = 0, len(tasks)
     with Progress("wdsproc", is_long=True) as progress:
@@ -57,3 +53,8 @@ def dispatch(plans: Sequence[Plan], launcher: Launcher, summary: RunSummary, pin
         if not plan.is_done:
             journal.flush()
     return n_left > 0
+
+
+def _task(number: int, plan: Plan, todo: Todo) -> Task:
+    keep, max_rejects = plan.recipe.keep, plan.recipe.max_rejects
+    return Task(number, todo.location, plan.store, plan.steps, keep, max_rejects, todo.previous, load=todo.load)

@@ -25,6 +25,7 @@ class Task:
     max_rejects: MaxRejects
     previous: Record | None = None  # An earlier output, in which to look for results that are still valid.
     first: int | None = None  # Only so many samples, for a trial.
+    load: frozenset[str] = frozenset()  # Steps to load even if no sample needs them, because their constants are lost.
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Run a recipe: plan, hand the pending shards to a launcher, and finish each output folder."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Literal, overload
@@ -15,17 +15,15 @@ from wdsproc.engine.launch.torchrun import leave_together
 from wdsproc.engine.planning import commit
 from wdsproc.engine.planning.parts import Part
 from wdsproc.engine.planning.plan import Plan, make_plan, open_input
-from wdsproc.engine.recipe.fingerprints import resolve_steps
+from wdsproc.engine.planning.settling import settle
 from wdsproc.engine.recipe.preflight import check_fields
 from wdsproc.engine.recipe.recipe import RecipeSource, load_recipe
 from wdsproc.engine.summary import DryRun, OutputSummary, RunFailed, RunSummary
 from wdsproc.engine.trial import Trial, try_recipe
 from wdsproc.errors import UsageError, WdsprocError, redact
 from wdsproc.format.dataset.output_folder import OutputFolder
-from wdsproc.format.dataset.records import RunState
 from wdsproc.format.storage.addresses import Address, Addresses, local_path
 from wdsproc.steps.base import Upstream
-from wdsproc.steps.pins import Pins
 
 
 @overload
@@ -50,6 +48,7 @@ def run(  # type: ignore[misc]
     part: str | None = None,
     new_recipe: bool = False,
     ray: str | None = None,
+    retry_rejected: bool = False,
 ) -> RunSummary | DryRun | Trial:
     """Bring a recipe's output up to date. The recipe is a YAML file or a dict; the options are the command's.
 
@@ -70,9 +69,10 @@ def run(  # type: ignore[misc]
         inputs = [open_input(split, checked) for split in checked.splits]
         stores = [OutputFolder(split.output, str(own) if own else None, scratch_folder) for split in checked.splits]
         states = [store.read_state() for store in stores]
-        pins = _pins([] if force else list(filter(None, states)), (cluster or devices).has_bfloat16)
+        earlier = [(store, state) for store, state in zip(stores, states, strict=True) if state and not force]
         infos = [info for dataset in inputs for info in dataset.infos.values()]
-        steps = resolve_steps(checked.steps, pins, Upstream(infos, [split.output for split in checked.splits]))
+        upstream = Upstream(infos, [split.output for split in checked.splits])
+        steps, pins = settle(checked, earlier, upstream, (cluster or devices).has_bfloat16)
         if try_samples is not None:
             check_fields(inputs[0].shards, steps, checked.keep, scratch_folder)
             return try_recipe(checked, inputs, steps, try_samples, devices, scratch_folder)
@@ -82,7 +82,9 @@ def run(  # type: ignore[misc]
         for store in stores:
             if store not in new_stores and not dry_run:
                 held.enter_context(store.lock())
-        plans = [make_plan(checked, *pair, steps, own, force) for pair in zip(inputs, stores, strict=True)]
+        plans = [
+            make_plan(checked, *pair, steps, own, force, retry_rejected) for pair in zip(inputs, stores, strict=True)
+        ]
         _check(plans, prune, scratch_folder)
         if dry_run:
             return DryRun.of(plans)
@@ -98,27 +100,21 @@ def run(  # type: ignore[misc]
             held.callback(plan.store.remove_temporary_files)
             commit.claim(plan, new_recipe)
         for plan in plans:
-            commit.begin(plan, pins.used)
+            commit.begin(plan, pins)
 
         summary, stopped_early = RunSummary(workers=pool.labels if pool else []), False
         for plan in plans:
             if not plan.todo:
-                commit.finish_if_done(plan, pins.used)
+                commit.finish_if_done(plan, pins)
         if pool:
             with Launcher(pool, shard_timeout) as launcher:
-                stopped_early = dispatch(plans, launcher, summary, pins.used)
+                stopped_early = dispatch(plans, launcher, summary, pins)
     summary.outputs, summary.seconds = [OutputSummary.of(plan) for plan in plans], time.monotonic() - started
     if part == "auto":
         leave_together(redact(checked.splits[0].output), bool(summary.failures))
     if summary.failures:
         raise RunFailed(summary, stopped_early)
     return summary
-
-
-def _pins(states: Sequence[RunState], has_bfloat16: Callable[[], bool]) -> Pins:
-    """What earlier runs settled. Where the splits disagree, the first one decides."""
-    recorded = {name: pin for state in reversed(states) for name, pin in state.pins.items()}
-    return Pins(recorded, has_bfloat16, [identity for state in states for identity in state.identities.values()])
 
 
 def _check(plans: Sequence[Plan], prune: bool, scratch: Path | None) -> None:

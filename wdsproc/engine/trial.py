@@ -74,7 +74,7 @@ def try_recipe(
             trial.n_in += record.n_in
             trial.n_out += record.n_samples
             trial.n_filtered += record.n_filtered
-            trial.rejected += (str(note) for note in store.read_notes(shard.stem) if note.outcome == "rejected")
+            trial.rejected += (str(note) for note in store.read_notes(record) or () if note.outcome == "rejected")
             add_specs(trial.fields, record.fields)
             seconds.update(finished.seconds)
             nbytes += record.output.size - len(END_MARKER) if record.output else 0

@@ -152,6 +152,10 @@ class Step(BaseModel, ABC):
         """What a node must be sent, if it lacks them, to run a user's step."""
         return []
 
+    def hidden_files(self) -> dict[str, Path]:
+        """The dot files in the folders that it reads, by names that stay the same when those folders move."""
+        return {}
+
     def copied_to(self, root: Path) -> Self:
         """The step on a node where those files are under this root."""
         return self

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,6 +16,11 @@ from wdsproc.steps.base import recipe_folder
 from wdsproc.steps.pins import Pins, split_repository
 
 _ON_HUB = re.compile(r"hf://(?P<repository>(?:datasets/)?[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<name>.+)")
+# What version control, editors, file browsers and caches write unasked. A change in it must not run a step again.
+_LITTER = re.compile(
+    r"\.(git.*|hg|svn|dvc|DS_Store|_.*|nfs[0-9a-f]+|#.*|.*\.sw[a-p]|idea|vscode|ipynb_checkpoints|venv|tox|wdsproc"
+    r"|(.*_)?cache)|__pycache__"
+)
 
 
 def _absolute(address: Any, validation: ValidationInfo) -> Any:
@@ -88,6 +94,18 @@ def file_in(place: str, revision: str | None, name: str) -> Path | None:
         if is_offline_mode() or isinstance(error.__context__, errors.RemoteEntryNotFoundError):
             return None
         raise
+
+
+def hidden_files_in(folders: Sequence[Path]) -> dict[str, Path]:
+    """The files that `files_in` leaves out for a dot in their path, by their folder's position and that path."""
+    found = {}
+    for position, folder in enumerate(folders):
+        for parent, inner, names in os.walk(folder, followlinks=True):
+            inner[:] = [name for name in inner if not _LITTER.fullmatch(name)]
+            for path in (Path(parent, name) for name in names if not _LITTER.fullmatch(name)):
+                if "/." in (name := f"{position}/{path.relative_to(folder).as_posix()}") and path.is_file():
+                    found[name] = path
+    return found
 
 
 def read_array(address: str) -> np.ndarray:

@@ -13,6 +13,7 @@ from wdsproc.format.samples.options import AS_SHOWN, AS_STORED
 from wdsproc.format.storage.byte_sources import digest_of_file
 
 _ALWAYS_HASHED_BELOW = 1 << 20  # Two quick edits can leave a small file's size and time the same.
+PRECISION, REVISION, FILE_HASH = "precision of ", "revision of ", "hash of "  # How the names of pins begin.
 
 
 class Pins:
@@ -34,7 +35,7 @@ class Pins:
             earlier = {step.get("precision") for step in self._earlier_steps if step.get("use") == use}
             return "bfloat16" if "float32" not in earlier and self._has_bfloat16() else "float32"
 
-        return self._pin(f"precision of {use}", settle)
+        return self._pin(f"{PRECISION}{use}", settle)
 
     def picture_rules(self) -> dict[str, str]:
         """Pictures decode as a viewer shows them, except in an output that was begun before that was recorded."""
@@ -46,7 +47,7 @@ class Pins:
         """A hub model's commit. A branch or tag that the recipe names is looked up every time."""
         if named is not None:
             return _resolve_revision(repository, named)
-        return self._pin(f"revision of {repository}", lambda: _resolve_revision(repository, None))
+        return self._pin(f"{REVISION}{repository}", lambda: _resolve_revision(repository, None))
 
     def digest(self, path: Path) -> str:
         """The hash of a file's content, or of the names and contents of a folder's files."""
@@ -58,7 +59,13 @@ class Pins:
             raise UsageError(f"cannot read {path}: {error.strerror}") from None
         if status.st_size < _ALWAYS_HASHED_BELOW:
             return digest_of_file(path)
-        return self._pin(f"hash of {path} at {status.st_size} {status.st_mtime_ns}", lambda: digest_of_file(path))
+        # A link may be pointed at another file, and a copy may keep its original's size and modification time.
+        stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+        return self._pin(f"{FILE_HASH}{path.resolve()} at {stamp}", lambda: digest_of_file(path))
+
+    def recall(self, name: str) -> str | None:
+        """A pin that only some outputs have."""
+        return self._pin(name, str) if name in self._recorded else None
 
     def _pin(self, name: str, settle: Callable[[], str]) -> str:
         if name not in self.used:

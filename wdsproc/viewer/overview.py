@@ -98,14 +98,14 @@ def _n_samples(dataset: Dataset, counted: list[int]) -> int | None:
 def _rejected(store: OutputFolder) -> Iterator[dict[str, Any]]:
     for stem, record in sorted(store.ledger.read().by_stem.items()):
         if record and record.n_rejected:
-            for note in store.read_notes(stem):
+            for note in store.read_notes(record) or ():
                 if note.outcome == "rejected":
                     details = {"reason": note.reason, "traceback": note.traceback}
                     yield {"shard": stem, "key": note.key, "step": note.step, **details}
 
 
 def _progress(store: OutputFolder) -> dict[str, Any] | None:
-    state = store.read_state()
+    state = store.read_state_file()
     if state is None:
         return None
     pending = set(state.pending)

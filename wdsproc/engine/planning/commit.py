@@ -1,11 +1,13 @@
 """The changes to an output folder that come before and after its shards are processed."""
 
+from dataclasses import replace
 from typing import Any
 
 from wdsproc.engine.planning.plan import Plan, make_plan
-from wdsproc.engine.recipe.fingerprints import describe_change
+from wdsproc.engine.recipe.fingerprints import describe_change, settled_choices
 from wdsproc.errors import UsageError
 from wdsproc.format.dataset.info import (
+    PINS_KEY,
     FieldSpec,
     Info,
     add_specs,
@@ -42,9 +44,12 @@ def claim(plan: Plan, new_recipe: bool) -> None:
 
 
 def begin(plan: Plan, pins: dict[str, Any]) -> None:
-    """Call the folder unfinished, before any shard changes. A part with nothing to do must not, for it may be late."""
+    """Mark the dataset incomplete, before any shard changes.
+
+    An idle part must not do so: another may already have finished it.
+    """
     state, store = plan.state, plan.store
-    state.pins |= pins
+    state.pins, state.is_first_release = state.pins | pins, False
     state.identities |= {step.fingerprint: step.public_identity for step in plan.steps}
     store.remove_temporary_files()
     of_others = {shard.stem for shard in plan.input.shards} - {shard.stem for shard in plan.share}
@@ -52,15 +57,20 @@ def begin(plan: Plan, pins: dict[str, Any]) -> None:
     if plan.part and not plan.is_done:  # The part that finishes the dataset hashes nothing of ours.
         together(store.ledger.write, plan.refreshed)
     if not (plan.todo or discarded or plan.retired):
-        if store.read_state() is None:
+        if store.read_state_file() is None:
             store.write_state(state)
         return
     state.n_shards, state.started_at = len(plan.input.shards), plan.made_at
     state.pending = [shard.stem for shard in plan.input.shards if shard.stem not in plan.current]
     store.write_state(state)
+    if plan.has_rebuilt_records:
+        store.keep_last_info()
     store.write_info(unfinished_info())
+    # Marked in their records, these shards are pending for other parts too, and after an interruption.
+    retried = (todo.previous for todo in plan.todo if todo.previous and todo.previous.retry_rejected)
+    together(store.ledger.write, retried)
     if plan.part:  # Parts overwrite each other's state, so only the records can say what is forced.
-        together(store.ledger.forget, (todo.location.stem for todo in plan.todo if todo.reasons == ("forced",)))
+        together(store.ledger.forget, (todo.location.stem for todo in plan.todo if "forced" in todo.reasons))
     together(store.ledger.forget, discarded)
     together(store.remove_shard, discarded)
 
@@ -74,16 +84,21 @@ def finish_if_done(plan: Plan, pins: dict[str, Any]) -> None:
     if not latest.is_done:
         return
     state, store = latest.state, plan.store
+    choices = settled_choices(plan.steps)
     records = [latest.current[shard.stem] for shard in plan.input.shards]
+    records = [record if record.pins == choices else replace(record, pins=choices) for record in records]
     together(store.remove_shard, latest.retired)
     store.ledger.fold(records, latest.record_files if plan.part else None)
     state.pins, state.pending, state.forced = pins, [], {}
+    state.is_first_release = False
     state.identities = {step.fingerprint: step.public_identity for step in plan.steps}
     store.write_state(state)
     store.keep_constants_of(state.identities)
     store.forget_failures()
-    store.write_info(_describe(latest, records))
+    store.write_info(_describe(latest, records) | {PINS_KEY: choices})
+    store.forget_last_info()
     store.forget_parts()
+    store.remove_abandoned_files()
 
 
 def _describe(plan: Plan, records: list[Record]) -> Info:
@@ -106,7 +121,7 @@ def _describe(plan: Plan, records: list[Record]) -> Info:
             **step.provenance,
             "fields": [step.name + suffix for suffix in suffixes],
             "counts": plan.step_counts(position),
-            "constants": plan.store.read_constants(step.fingerprint),
+            "constants": (plan.store.read_constants(step.fingerprint) or {}) if suffixes else {},
         }
     shards = (
         shard_entry(record.stem, record.n_samples, record.output.size, record.output.digest, record.source.digest)

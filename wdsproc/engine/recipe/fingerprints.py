@@ -1,17 +1,28 @@
 """A step's fingerprint covers all that decides its values. While it stays the same, results are reused."""
 
+import json
+import math
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from wdsproc.errors import UsageError, redact
 from wdsproc.format.dataset.info import steps_selected
+from wdsproc.format.dataset.records import StepRecord
 from wdsproc.format.samples.selectors import Selector
 from wdsproc.steps.base import Step, Upstream
-from wdsproc.steps.pins import Pins, digest_of_json
+from wdsproc.steps.pins import FILE_HASH, Pins, digest_of_json
 
 _READS = "reads steps"
-_CHANGE_NAMES = {_READS: "a step that it reads", "depends": "a file in `depends`", "values_version": "wdsproc's code"}
+_HIDDEN_FILES, _EXACT_OPTIONS = "dot files", "exact options"
+_CHANGE_NAMES = {
+    _READS: "a step that it reads",
+    _HIDDEN_FILES: "a dot file in `depends`",
+    _EXACT_OPTIONS: "an option with .inf, .nan or keys that are not text",
+    "depends": "a file in `depends`",
+    "values_version": "wdsproc's code",
+}
 _USER_EXTENSIONS = (".npy", ".txt", ".json")
 
 
@@ -23,6 +34,8 @@ class ResolvedStep:
     identity: dict[str, Any]
     provenance: dict[str, Any]
     pins: dict[str, Any]
+    additions: dict[str, str]  # What decides its values too, and the first release's fingerprints left out.
+    unverified: str = ""  # Those of them that this run takes on trust, in words.
 
     @cached_property
     def fingerprint(self) -> str:
@@ -43,11 +56,16 @@ class ResolvedStep:
 
     def check_files_unchanged(self) -> None:
         """A model may be loaded days into a run. New code or weights must not be stored under the old fingerprint."""
-        if changes := describe_change(self.identity, self.identity | self.step.identity(Pins(self.pins))):
+        pins = Pins(self.pins)
+        changes = describe_change(self.identity, self.identity | self.step.identity(pins))
+        if changes := changes or describe_change(self.additions, _additions(self.step, pins)):
             raise UsageError(f"{changes} after the run began. Run again")
 
 
-def resolve_steps(steps: dict[str, Step], pins: Pins, upstream: Upstream) -> list[ResolvedStep]:
+def resolve_steps(
+    steps: dict[str, Step], pins: Pins, upstream: Upstream, of_first_release: Collection[str] = ()
+) -> list[ResolvedStep]:
+    """`of_first_release` has the fingerprints of results that no later release has seen yet."""
     resolved: list[ResolvedStep] = []
     for name, entry in steps.items():
         reads = [earlier for earlier in resolved if any(map(earlier.may_write_for, entry.selectors))]
@@ -55,14 +73,83 @@ def resolve_steps(steps: dict[str, Step], pins: Pins, upstream: Upstream) -> lis
         made_by = made_by or [step for info in upstream.infos for step in steps_selected(info, entry.selectors[0])]
         try:
             step = entry.settled(pins).bound(replace(upstream, made_by=made_by))
-            identity = step.identity(pins)
+            identity, additions = step.identity(pins), _additions(step, pins)
         except UsageError as error:
             raise UsageError(f"step {name}: {error}") from None
         if reads:
             identity[_READS] = {earlier.name: earlier.fingerprint for earlier in reads}
         names = tuple(earlier.name for earlier in reads)
-        resolved.append(ResolvedStep(name, step, names, identity, _redacted(step.provenance(pins)), pins.used))
+        is_trusted = _add_to_identity(identity, additions, pins, of_first_release)
+        unverified = " or ".join(_CHANGE_NAMES[part] for part in additions) if is_trusted else ""
+        provenance = _redacted(step.provenance(pins))
+        resolved.append(ResolvedStep(name, step, names, identity, provenance, pins.used, additions, unverified))
     return resolved
+
+
+def _additions(step: Step, pins: Pins) -> dict[str, str]:
+    additions = {}
+    if files := step.hidden_files():
+        additions[_HIDDEN_FILES] = digest_of_json({name: pins.digest(path) for name, path in files.items()})
+    options = step.model_dump(exclude_defaults=True, exclude=step.not_identifying)
+    if lost := {name: found for name, value in options.items() if (found := list(_lost_in_json(value, "")))}:
+        additions[_EXACT_OPTIONS] = digest_of_json(lost)
+    return additions
+
+
+def _lost_in_json(value: Any, place: str) -> Iterator[str]:
+    """pydantic writes null for a number that is not finite, and text for any key."""
+    if isinstance(value, float) and not math.isfinite(value):
+        yield f"{place} is {value}"
+    elif isinstance(value, dict):
+        for position, (key, item) in enumerate(value.items()):
+            if not isinstance(key, str):
+                yield f"{place}/{position} has the key {key!r}"
+            yield from _lost_in_json(item, f"{place}/{position}")
+    elif isinstance(value, list | tuple):
+        for position, item in enumerate(value):
+            yield from _lost_in_json(item, f"{place}/{position}")
+
+
+def _add_to_identity(
+    identity: dict[str, Any], additions: dict[str, str], pins: Pins, of_first_release: Collection[str]
+) -> bool:
+    """An upgrade must recompute nothing, so the first release's results keep their fingerprint until the additions
+    change from what the upgrade found. This returns whether the present run is that upgrade.
+    """
+    fingerprint = digest_of_json(identity)
+    name = f"additions to {fingerprint}"
+    if pinned := pins.recall(name):
+        if json.loads(pinned) != additions:
+            identity |= dict.fromkeys(json.loads(pinned), "none") | additions
+        return False
+    if additions and fingerprint in of_first_release:
+        pins.used[name] = json.dumps(additions)
+        return True
+    identity |= additions
+    return False
+
+
+def settled_choices(steps: Sequence[ResolvedStep]) -> dict[str, Any]:
+    """The pins that nothing could work out again. The others only save hashing large files."""
+    pins = steps[-1].pins if steps else {}
+    return {name: pins[name] for name in sorted(pins) if not name.startswith(FILE_HASH)}
+
+
+def match_steps(steps: Sequence[ResolvedStep], old_steps: Sequence[StepRecord]) -> dict[str, StepRecord]:
+    """The old steps whose results are still valid, in their old order, by the name that each has now.
+
+    Steps with one fingerprint may give random results, so each keeps its own: first by its name, then in order.
+    """
+    unchanged = {(step.name, step.fingerprint) for step in steps} & {(old.name, old.key) for old in old_steps}
+    unmatched = [step for step in steps if (step.name, step.fingerprint) not in unchanged]
+    matches = {}
+    for old in old_steps:
+        if (old.name, old.key) in unchanged:
+            matches[old.name] = old
+        elif renamed := next((step for step in unmatched if step.fingerprint == old.key), None):
+            matches[renamed.name] = old
+            unmatched = [step for step in unmatched if step is not renamed]
+    return matches
 
 
 def _redacted(value: Any) -> Any:

@@ -1,15 +1,16 @@
 """Write one output shard under a temporary name, then publish it and record that it is done."""
 
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from contextlib import ExitStack
 
+from wdsproc.engine.recipe.fingerprints import ResolvedStep, settled_choices
 from wdsproc.engine.recipe.preflight import field_exists_error
 from wdsproc.engine.worker.shard_work import Item, ShardWork
 from wdsproc.errors import UsageError
 from wdsproc.format.dataset.info import FieldSpec, add_specs
-from wdsproc.format.dataset.output_folder import shard_name
-from wdsproc.format.dataset.records import FileIdentity, Note, Record, StepRecord
+from wdsproc.format.dataset.output_folder import notes_name, rejects_name, shard_name
+from wdsproc.format.dataset.records import FileIdentity, Note, NoteTotals, Record, StepRecord
 from wdsproc.format.samples.arrays import NPY_HEADER_BYTES, describe_npy
 from wdsproc.format.samples.sample import Sample
 from wdsproc.format.storage.atomic import PendingFile, Stamp
@@ -70,11 +71,16 @@ class ShardOutput:
             output = FileIdentity(*store.folder.publish(self._tar[0], shard_name(stem)), digest)
         else:
             store.remove_shard(stem)
+        notes, rejects = None, None
+        if self._notes:
+            notes = store.write_notes(stem, self._notes)
+        else:
+            store.folder.remove([notes_name(stem)])
         if self._rejects:
-            self._rejects[1].finish()
-        store.write_rejects(stem, self._rejects[0] if self._rejects else None)
-        store.write_notes(stem, self._notes)
-        record = self._record(output)
+            rejects = store.write_rejects(stem, self._rejects[0], self._rejects[1].finish()[0])
+        else:
+            store.folder.remove([rejects_name(stem)])
+        record = self._record(output, notes, rejects)
         return record, store.ledger.write(record)
 
     def close(self) -> None:
@@ -105,36 +111,32 @@ class ShardOutput:
                 raise UsageError(f"the steps {other} and {step} both write {field}. Rename one of them")
         self._step_of_field[field] = step
 
-    def _record(self, output: FileIdentity | None) -> Record:
+    def _record(self, output: FileIdentity | None, notes: FileIdentity | None, rejects: FileIdentity | None) -> Record:
         work, task = self.work, self.work.task
         fields: dict[str, FieldSpec] = {}
         for (field, dtype, shape), count in self._kinds.items():
             add_specs(fields, {field: FieldSpec(dtype, shape, count)})
-        counts: defaultdict[str | None, Counter[str]] = defaultdict(Counter)
-        for note in self._notes:
-            counts[note.step].update(note.counts)
-        dropped = Counter(note.step for note in self._notes if note.outcome != "counted")
-        outcomes = Counter(note.outcome for note in self._notes)
+        totals = NoteTotals(self._notes)
         return Record(
             stem=task.location.stem,
             place=task.location.place,
             source=FileIdentity(*work.input.file.stamp, work.input.digest),
             output=output,
-            steps=[
-                StepRecord(
-                    step.name, step.fingerprint, self._suffixes(step.name), dropped[step.name], dict(counts[step.name])
-                )
-                for step in task.steps
-            ],
+            steps=[self._step_record(step, totals) for step in task.steps],
             keep=list(task.keep.patterns),
             limits=sample_limits(),
             n_samples=len(self._tar[1]) if self._tar else 0,
-            n_filtered=outcomes["filtered"],
-            n_rejected=outcomes["rejected"],
+            n_filtered=totals.outcomes["filtered"],
+            n_rejected=totals.outcomes["rejected"],
             skipped=work.input.index.skipped,
             fields=fields,
             finished_at=time.time(),
+            notes=notes,
+            rejects=rejects,
+            pins=settled_choices(task.steps),
         )
 
-    def _suffixes(self, step: str) -> list[str]:
-        return [field.removeprefix(step) for field, writer in self._step_of_field.items() if writer == step]
+    def _step_record(self, step: ResolvedStep, totals: NoteTotals) -> StepRecord:
+        name = step.name
+        suffixes = [field.removeprefix(name) for field, writer in self._step_of_field.items() if writer == name]
+        return StepRecord(name, step.fingerprint, suffixes, totals.n_dropped[name], dict(totals.counts[name]))

@@ -1,10 +1,10 @@
 """What a sample takes from its shard's old output, and which steps it still needs."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from wdsproc.engine.recipe.fingerprints import ResolvedStep
+from wdsproc.engine.recipe.fingerprints import ResolvedStep, match_steps
 from wdsproc.format.dataset.discovery import ShardLocation
 from wdsproc.format.dataset.output_folder import OutputFolder, shard_name
 from wdsproc.format.dataset.records import Note, Record, StepRecord
@@ -26,34 +26,37 @@ class Reuse:
 
 
 def decide(
-    steps: Sequence[ResolvedStep], old_steps: Sequence[StepRecord], stored: Sample | None, notes: Sequence[Note]
+    steps: Sequence[ResolvedStep], old_steps: Mapping[str, StepRecord], stored: Sample | None, notes: Sequence[Note]
 ) -> Reuse:
-    """From what the old output holds for one sample, and the notes on it. This reads no file and changes nothing."""
-    old_by_fingerprint = {old.key: old for old in old_steps}
-    note_by_fingerprint = {note.step_key: note for note in notes}
+    """From what the old output holds for one sample, and the notes on it. This reads no file and changes nothing.
+
+    `old_steps` has the steps whose results are still valid, in their old order and under their new names.
+    """
+    note_by_step = {(note.step, note.step_key): note for note in notes}
     reuse = Reuse()
     for position, step in enumerate(steps):
-        old, note = old_by_fingerprint.get(step.fingerprint), note_by_fingerprint.get(step.fingerprint)
-        if old and note and note.outcome != "counted":
+        old = old_steps.get(step.name)
+        note = note_by_step.get((old.name, old.key)) if old else None
+        # A sample that was stored was not left out. Only a damaged note without a checksum can say that it was.
+        if note and note.outcome != "counted" and stored is None:
             # A new filter must see a rejected sample, or that would go on counting towards `max_rejects`.
-            passed = old_steps[: old_steps.index(old)]
+            passed = list(old_steps)[: list(old_steps).index(step.name)]
             needs = _never_met(steps[:position], passed) if note.outcome == "rejected" else set()
             return Reuse(needs, verdict=replace(note, step=step.name))
         if old and stored and (result := _result_in(stored, old, step.name)):
             reuse.results[step.name] = result
-            if note:
+            if note and note.counts:
                 reuse.counts[step.name] = note.counts
         else:
             reuse.needs.add(step.name)
     return reuse
 
 
-def _never_met(steps: Sequence[ResolvedStep], passed: Sequence[StepRecord]) -> set[str]:
+def _never_met(steps: Sequence[ResolvedStep], passed: Collection[str]) -> set[str]:
     """The steps that are not among those that a sample passed, and the steps that they read."""
-    fingerprints = {old.key for old in passed}
     names: set[str] = set()
     for step in reversed(steps):
-        if step.fingerprint not in fingerprints or step.name in names:
+        if step.name not in passed or step.name in names:
             names |= {step.name, *step.reads}
     return names
 
@@ -69,12 +72,14 @@ class OldOutput:
     """The samples and notes that an earlier run made from the same input shard."""
 
     def __init__(self, store: OutputFolder, record: Record, steps: Sequence[ResolvedStep]) -> None:
-        self._steps, self._old_steps = steps, record.steps
-        self._notes = _notes_by_key(store, record)
+        self._steps, self._old_steps = steps, match_steps(steps, record.steps)
+        notes = store.read_notes(record)
+        if notes is None:  # Each sample's counts were in them, and only the step can give those again.
+            self._old_steps = {name: old for name, old in self._old_steps.items() if not old.counts}
+        self._notes = _by_key(notes or (), record.retry_rejected or record.limits != sample_limits())
         self._shard: tuple[Source, ShardIndex] | None = None
         name = shard_name(record.stem)
-        is_useful = not {step.fingerprint for step in steps}.isdisjoint(old.key for old in record.steps)
-        if is_useful and record.output and (stamp := store.folder.stat(name)):
+        if self._old_steps and record.output and (stamp := store.folder.stat(name)):
             shard = OpenShard(ShardLocation.of(store.folder.address, name, stamp), store.folder.scratch)
             # A damaged value must not be copied into a new shard under a fresh checksum.
             if shard.digest() == record.output.digest:
@@ -89,10 +94,10 @@ class OldOutput:
         return decide(self._steps, self._old_steps, stored, self._notes.get(key, ()))
 
 
-def _notes_by_key(store: OutputFolder, record: Record) -> Mapping[str, list[Note]]:
-    """Rejections are forgotten when the size limits have changed, so that those samples are tried again."""
-    notes = defaultdict[str, list[Note]](list)
-    for note in store.read_notes(record.stem):
-        if note.outcome != "rejected" or record.limits == sample_limits():
-            notes[note.key].append(note)
-    return notes
+def _by_key(notes: Iterable[Note], retry_rejected: bool) -> Mapping[str, list[Note]]:
+    """A sample whose rejection is forgotten goes through the steps again."""
+    by_key = defaultdict[str, list[Note]](list)
+    for note in notes:
+        if not (retry_rejected and note.outcome == "rejected"):
+            by_key[note.key].append(note)
+    return by_key

@@ -102,6 +102,8 @@ class _ShardFeeder:
         """This does not wait for the device, so the next shard is decoded while the last batches are computed."""
         while not self._decoder.is_idle:
             self._gather()
+        if self._work.task.steps[self._stage.position].name in self._work.task.load:
+            self._encoder()
         batches = self._gatherer.take_all() if self._gatherer else []
         for rows in batches[:-1]:
             self._queue(rows)

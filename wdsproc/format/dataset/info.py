@@ -5,7 +5,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from pydantic import ValidationError
+
 from wdsproc.errors import UsageError, WdsprocError
+from wdsproc.format.dataset.checked_json import validated
 from wdsproc.format.samples.selectors import Selector
 from wdsproc.format.storage.addresses import Address
 from wdsproc.format.storage.atomic import parse_json_object
@@ -13,11 +16,12 @@ from wdsproc.format.storage.filesystem import Folder
 
 INFO_NAME = "dataset_info.json"
 FORMAT_VERSION = 1
+PINS_KEY = "wdsproc_pins"
 Info = dict[str, Any]
 
 _OWN_KEYS = (
     *("format_version", "complete", "n_samples", "n_filtered", "n_rejected"),
-    *("wids_version", "shardlist", "fields", "steps"),
+    *("wids_version", "shardlist", "fields", "steps", PINS_KEY),
 )
 
 
@@ -42,18 +46,64 @@ class FieldSpec:
         return {"dtype": self.dtype, "shape": None if self.shape is None else list(self.shape), **optional}
 
 
+@dataclass
+class _ShardEntry:
+    url: str
+    nsamples: int
+    filesize: int
+    xxh3_128: str
+    source_xxh3_128: str | None
+
+
+@dataclass
+class _StepEntry:
+    key: str
+    use: str
+    options: dict[str, Any]
+    fields: list[str]
+    counts: dict[str, Any]
+    constants: dict[str, Any]
+
+
+@dataclass
+class _Finished:
+    """What every reader relies on in a finished dataset's file."""
+
+    n_samples: int
+    fields: dict[str, FieldSpec]
+    steps: dict[str, _StepEntry]
+    shardlist: list[_ShardEntry]
+    wdsproc_pins: dict[str, Any] | None = None
+
+
 def add_specs(total: dict[str, FieldSpec], more: Mapping[str, FieldSpec]) -> None:
     for field, spec in more.items():
         total[field] = total[field] + spec if field in total else spec
 
 
-def read_info(folder: Address) -> Info:
+class DamagedInfoError(UsageError):
+    """A `dataset_info.json` cannot be read."""
+
+
+def read_info(folder: Address, name: str = INFO_NAME) -> Info:
     """The folder's file, or nothing if it has none."""
     place = Folder.at(folder)
-    data = place.read(INFO_NAME)
-    info = {} if data is None else parse_json_object(data, place.address_of(INFO_NAME))
+    data, path = place.read(name), place.address_of(name)
+    try:
+        info = {} if data is None else parse_json_object(data, path)
+    except UsageError as error:
+        raise DamagedInfoError(str(error)) from None
     if is_ours(info):
-        check_format_version(info["format_version"], place.address_of(INFO_NAME))
+        check_format_version(info["format_version"], path)
+        try:
+            if info["complete"]:
+                validated(_Finished, info)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise DamagedInfoError(
+                f"{path} is damaged at {'.'.join(map(str, problem['loc']))}: {problem['msg']}. "
+                "Restore it, or run the dataset's recipe again"
+            ) from None
     return info
 
 
@@ -63,6 +113,14 @@ def is_ours(info: Info) -> bool:
 
 def is_unfinished(info: Info) -> bool:
     return is_ours(info) and not info["complete"]
+
+
+def is_from_run(info: Info) -> bool:
+    """Whether it describes a finished output of `wdsproc run`. Other commands' shards name no source."""
+    if not (is_ours(info) and info["complete"]):
+        return False
+    shards = info["shardlist"]
+    return all(entry["source_xxh3_128"] for entry in shards) if shards else PINS_KEY in info
 
 
 def check_format_version(version: int, path: Address) -> None:

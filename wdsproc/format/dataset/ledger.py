@@ -7,16 +7,17 @@ A copy counts only while its file has the stamp that it names, so the journal ca
 import json
 import secrets
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
-from wdsproc.format.dataset.records import Record, json_line
+from wdsproc.format.dataset.checked_json import checked_line, json_line, parse_line, validated
+from wdsproc.format.dataset.records import Record
 from wdsproc.format.storage import remote
 from wdsproc.format.storage.atomic import Stamp
 from wdsproc.format.storage.filesystem import Folder
 
-_MANIFEST, _RECORDS, _JOURNAL = (f".wdsproc/{name}" for name in ("manifest.jsonl", "records", "journal"))
+MANIFEST, _RECORDS, _JOURNAL = (f".wdsproc/{name}" for name in ("manifest.jsonl", "records", "journal"))
 _COPIES_IN_A_FILE = 500
 _SECONDS_BETWEEN_WRITES = 2.0
 
@@ -32,28 +33,29 @@ class Ledger:
     folder: Folder
 
     def read(self) -> Records:
-        """The manifest comes last: a file that has gone by then is in it."""
+        """Read the manifest last: a record file deleted meanwhile has been merged into it.
+
+        A damaged record proves nothing. One in the manifest is left out, and one in its own file counts as None.
+        """
         listed = {name: stamp for name, stamp in self.folder.entries(_RECORDS).items() if name.endswith(".json")}
         journal = [f"{_JOURNAL}/{name}" for name in self.folder.entries(_JOURNAL)]
-        lines: dict[str, bytes | None] = {}
+        recent: dict[str, Record | None] = {}
         for data in remote.together(self.folder.read, journal if listed else []):
-            for line in (data or b"").splitlines():
-                label, _, copy = line.partition(b"\t")
-                with suppress(ValueError):
-                    name, *stamp = json.loads(label)
-                    if listed.get(name) == tuple(stamp) and stamp[1]:
-                        lines[name] = copy
-        missing = [name for name in listed if name not in lines]
-        lines.update(
-            zip(missing, remote.together(lambda it: self.folder.read(f"{_RECORDS}/{it}"), missing), strict=True)
-        )
-        manifest = (self.folder.read(_MANIFEST) or b"").splitlines()
-        records: dict[str, Record | None] = {it.stem: it for it in map(_parse, manifest) if it}
-        records |= {name.removesuffix(".json"): _parse(line) for name, line in lines.items() if line is not None}
+            recent |= {record.stem: record for record in _valid_copies(data or b"", listed)}
+        missing = [stem for name in listed if (stem := name.removesuffix(".json")) not in recent]
+        lines = remote.together(lambda stem: self.folder.read(f"{_RECORDS}/{stem}.json"), missing)
+        recent |= {
+            stem: parse_line(Record, line) for stem, line in zip(missing, lines, strict=True) if line is not None
+        }
+        manifest = (parse_line(Record, line) for line in (self.folder.read(MANIFEST) or b"").splitlines())
+        records = {record.stem: record for record in manifest if record} | recent
         return Records(records, [*(f"{_RECORDS}/{name}" for name in listed), *journal])
 
+    def exists(self) -> bool:
+        return bool(self.folder.stat(MANIFEST) or self.folder.entries(_RECORDS))
+
     def write(self, record: Record) -> Stamp:
-        return self.folder.write(f"{_RECORDS}/{record.stem}.json", json_line(record))
+        return self.folder.write(f"{_RECORDS}/{record.stem}.json", checked_line(record))
 
     def forget(self, stem: str) -> None:
         """Deleting the record's file would not do: the manifest may hold an older one."""
@@ -61,7 +63,7 @@ class Ledger:
 
     def fold(self, records: Iterable[Record], files: Iterable[str] | None = None) -> None:
         """Make these the manifest, in place of these files or of all."""
-        self.folder.update(_MANIFEST, b"".join(map(json_line, records)))
+        self.folder.update(MANIFEST, b"".join(map(checked_line, records)))
         if files is not None:
             self.folder.remove(files)
         else:
@@ -78,7 +80,7 @@ class Journal:
     def add(self, record: Record, stamp: Stamp) -> None:
         if not self._lines:
             self._name = f"{_JOURNAL}/{secrets.token_hex(8)}.tsv"
-        self._lines.append(json.dumps([f"{record.stem}.json", *stamp]).encode() + b"\t" + json_line(record))
+        self._lines.append(json.dumps([f"{record.stem}.json", *stamp]).encode() + b"\t" + checked_line(record))
         self._has_news = True
         if len(self._lines) == _COPIES_IN_A_FILE or time.monotonic() - self._written_at > _SECONDS_BETWEEN_WRITES:
             self.flush()
@@ -92,9 +94,11 @@ class Journal:
         self._written_at, self._has_news = time.monotonic(), False
 
 
-def _parse(line: bytes) -> Record | None:
-    """A record that cannot be read proves nothing, and its shard is made again."""
-    try:
-        return Record.from_json(json.loads(line))
-    except (ValueError, KeyError, TypeError):
-        return None
+def _valid_copies(journal: bytes, listed: Mapping[str, Stamp | None]) -> Iterator[Record]:
+    for line in journal.splitlines():
+        label, _, copy = line.partition(b"\t")
+        with suppress(ValueError):
+            name, size, version = validated(tuple[str, int, int | str], json.loads(label))
+            record = parse_line(Record, copy) if version and listed.get(name) == (size, version) else None
+            if record and name == f"{record.stem}.json":
+                yield record

@@ -1,33 +1,43 @@
 """An output folder: the shards, `dataset_info.json`, and everything under `.wdsproc/`."""
 
-import errno
-import fcntl
-import json
 import os
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Iterable
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
-from wdsproc.errors import UsageError, WdsprocError, name_some, redact
-from wdsproc.format.dataset.info import FORMAT_VERSION, INFO_NAME, Info, check_format_version, encode_info
+import xxhash
+
+from wdsproc.errors import UsageError, name_some, redact
+from wdsproc.format.dataset import writers
+from wdsproc.format.dataset.checked_json import checked_line, checked_mapping, json_line, parse_line, parse_mapping
+from wdsproc.format.dataset.info import (
+    INFO_NAME,
+    DamagedInfoError,
+    Info,
+    check_format_version,
+    encode_info,
+    is_from_run,
+    read_info,
+)
 from wdsproc.format.dataset.ledger import Ledger
-from wdsproc.format.dataset.records import Note, RunState, json_line
+from wdsproc.format.dataset.records import FileIdentity, Note, NoteTotals, Record, RunState
+from wdsproc.format.dataset.recovery import recovered_state
 from wdsproc.format.storage import addresses
-from wdsproc.format.storage.atomic import PendingFile, parse_json_object
+from wdsproc.format.storage.atomic import PendingFile
 from wdsproc.format.storage.filesystem import Folder
 from wdsproc.format.tar.index import ShardIndex
 
 HIDDEN = ".wdsproc"
-_STATE, _PARTS, _TEMPORARY = (f"{HIDDEN}/{name}" for name in ("run.json", "parts.json", "tmp"))
-_NO_LOCKS_HERE = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+STATE, _PARTS, _LAST_INFO = (f"{HIDDEN}/{name}.json" for name in ("run", "parts", "last_info"))
+NOTES, REJECTS, _CONSTANTS = (f"{HIDDEN}/{name}" for name in ("notes", "rejects", "constants"))
 
 
 class OutputFolder:
     """`part` names a writer that shares the folder with others."""
 
     def __init__(self, address: addresses.Address, part: str | None = None, scratch: Path | None = None) -> None:
-        self.folder = Folder.at(address, f"{_TEMPORARY}/{part}" if part else _TEMPORARY, scratch)
+        self.folder = Folder.at(address, writers.temporary_folder(part), scratch)
         self.ledger, self._part = Ledger(self.folder), part
         self.is_remote = addresses.is_remote(self.folder.address)
         self.path = addresses.public(self.folder.address) if self.is_remote else Path(address)
@@ -43,14 +53,11 @@ class OutputFolder:
             index.write(file, digest)
             self.folder.publish(file, _index_name(stem))
 
-    def write_rejects(self, stem: str, tar: PendingFile | None) -> None:
-        if tar:
-            self.folder.publish(tar, _rejects_name(stem))
-        else:
-            self.folder.remove([_rejects_name(stem)])
+    def write_rejects(self, stem: str, tar: PendingFile, digest: str) -> FileIdentity:
+        return FileIdentity(*self.folder.publish(tar, rejects_name(stem)), digest)
 
     def remove_shard(self, stem: str) -> None:
-        self.folder.remove([shard_name(stem), _index_name(stem), _rejects_name(stem), _notes_name(stem)])
+        self.folder.remove([shard_name(stem), _index_name(stem), rejects_name(stem), notes_name(stem)])
 
     def remove_temporary_files(self) -> None:
         self.folder.remove_staged_files()
@@ -66,32 +73,65 @@ class OutputFolder:
                 "Name a new or empty folder"
             )
 
-    @contextmanager
-    def lock(self) -> Iterator[None]:
-        """Keep other writers out, except other parts. An object store has no locks."""
-        with ExitStack() as held:
-            if not self.is_remote:
-                held.enter_context(self._flock("lock", fcntl.LOCK_SH if self._part else fcntl.LOCK_EX))
-                if self._part:
-                    held.enter_context(self._flock(f"locks/{self._part}", fcntl.LOCK_EX))
-            yield
+    def lock(self) -> AbstractContextManager[None]:
+        return writers.lock(self.folder, self._part)
+
+    def remove_abandoned_files(self) -> None:
+        """Once the dataset is finished, remove the temporary files of writers that were killed."""
+        if self._part:  # Any other writer is alone, and removes them all with its own.
+            writers.remove_abandoned_files(self.folder, self._part)
 
     def read_state(self) -> RunState | None:
-        """None unless `wdsproc run` has written here."""
-        if (stored := self._read_json(_STATE)) is None:
-            return None
-        check_format_version(stored.get("format_version", FORMAT_VERSION), self.folder.address_of(_STATE))
-        return RunState(**stored)
+        """None unless `wdsproc run` has written here. If `run.json` is lost, other files give what it had settled."""
+        if state := self.read_state_file():
+            return state
+        records, info = self.ledger.read().by_stem, self.read_last_info()
+        if records or info or self.has_bookkeeping():
+            return recovered_state(filter(None, records.values()), info)
+        return None
+
+    def read_state_file(self) -> RunState | None:
+        """None if `run.json` is lost or damaged."""
+        data = self.folder.read(STATE) or b""
+        version = (parse_mapping(data) or {}).get("format_version")
+        if isinstance(version, int):
+            check_format_version(version, self.folder.address_of(STATE))
+        return parse_line(RunState, data)
 
     def write_state(self, state: RunState) -> None:
-        self.folder.update(_STATE, json_line(state))
+        self.folder.update(STATE, checked_line(state))
+
+    def has_bookkeeping(self) -> bool:
+        """Whether anything that only a run writes is under `.wdsproc/`. Other commands write only indexes there."""
+        return bool(self.folder.stat(STATE) or self.ledger.exists() or self.folder.entries(_CONSTANTS))
+
+    def read_last_info(self) -> Info:
+        """The `dataset_info.json` of the last run that finished here, or nothing if that is lost.
+
+        Read the copy second: another part makes it before it overwrites the original.
+        """
+        for name in (INFO_NAME, _LAST_INFO):
+            with suppress(DamagedInfoError):
+                if is_from_run(info := read_info(self.folder.address, name)):
+                    return info
+        return {}
+
+    def keep_last_info(self) -> None:
+        """Copy it, so that it stands in for lost records until the dataset is finished again."""
+        if info := self.read_last_info():
+            self.folder.update(_LAST_INFO, encode_info(info))
 
     def claim_for_parts(self, recipe: dict[str, Any], replace: bool) -> None:
         """The first part of an unfinished dataset says what all of them run."""
-        (self.folder.update if replace else self.folder.create)(_PARTS, json_line(recipe))
+        data = self.folder.read(_PARTS)
+        is_damaged = data is not None and parse_mapping(data) is None
+        (self.folder.update if replace or is_damaged else self.folder.create)(_PARTS, checked_mapping(recipe))
 
     def recipe_of_parts(self) -> dict[str, Any] | None:
-        return self._read_json(_PARTS)
+        return parse_mapping(self.folder.read(_PARTS) or b"")
+
+    def forget_last_info(self) -> None:
+        self.folder.remove([_LAST_INFO] if self.folder.stat(_LAST_INFO) else [])
 
     def forget_parts(self) -> None:
         self.folder.remove([_PARTS] if self.folder.stat(_PARTS) else [])
@@ -100,7 +140,7 @@ class OutputFolder:
         return [name.removesuffix(".txt") for name in self.folder.entries(f"{HIDDEN}/failures")]
 
     def read_failure(self, stem: str) -> str:
-        return (self.folder.read(f"{HIDDEN}/failures/{stem}.txt") or b"").decode()
+        return (self.folder.read(f"{HIDDEN}/failures/{stem}.txt") or b"").decode(errors="replace") or "unknown"
 
     def write_failure(self, stem: str, message: str) -> None:
         self.folder.write(f"{HIDDEN}/failures/{stem}.txt", redact(message).encode(errors="backslashreplace"))
@@ -108,42 +148,30 @@ class OutputFolder:
     def forget_failures(self) -> None:
         self.folder.remove_folder(f"{HIDDEN}/failures")
 
-    def read_notes(self, stem: str) -> list[Note]:
-        return [Note(**json.loads(line)) for line in (self.folder.read(_notes_name(stem)) or b"").splitlines()]
+    def read_notes(self, record: Record) -> list[Note] | None:
+        """None if they are lost or damaged. Without a checksum in the record, they must at least add up to it."""
+        if record.is_rebuilt:
+            return None
+        data = (self.folder.read(notes_name(record.stem)) or b"") if record.has_notes else b""
+        if record.notes and xxhash.xxh3_128_hexdigest(data) != record.notes.digest:
+            return None
+        notes = [note for line in data.splitlines() if (note := parse_line(Note, line))]
+        return notes if record.notes or NoteTotals(notes).agree_with(record) else None
 
-    def write_notes(self, stem: str, notes: list[Note]) -> None:
-        if notes:
-            self.folder.write(_notes_name(stem), b"".join(map(json_line, notes)))
-        else:
-            self.folder.remove([_notes_name(stem)])
+    def write_notes(self, stem: str, notes: list[Note]) -> FileIdentity:
+        data = b"".join(map(json_line, notes))
+        return FileIdentity(*self.folder.write(notes_name(stem), data), xxhash.xxh3_128_hexdigest(data))
 
-    def read_constants(self, fingerprint: str) -> dict[str, Any]:
-        return self._read_json(f"{HIDDEN}/constants/{fingerprint}.json") or {}
+    def read_constants(self, fingerprint: str) -> dict[str, Any] | None:
+        """None if they are lost or damaged, or if the step was never loaded."""
+        return parse_mapping(self.folder.read(constants_name(fingerprint)) or b"")
 
     def write_constants(self, fingerprint: str, constants: dict[str, Any]) -> None:
-        self.folder.update(f"{HIDDEN}/constants/{fingerprint}.json", json_line(constants))
+        self.folder.update(constants_name(fingerprint), checked_mapping(constants))
 
     def keep_constants_of(self, fingerprints: Iterable[str]) -> None:
-        others = self.folder.entries(f"{HIDDEN}/constants").keys() - {f"{it}.json" for it in fingerprints}
-        self.folder.remove(f"{HIDDEN}/constants/{name}" for name in others)
-
-    def _read_json(self, name: str) -> dict[str, Any] | None:
-        data = self.folder.read(name)
-        return None if data is None else parse_json_object(data, self.folder.address_of(name))
-
-    @contextmanager
-    def _flock(self, name: str, kind: int) -> Iterator[None]:
-        """The system releases it when its process dies, however it dies."""
-        (path := Path(self.path, HIDDEN, name)).parent.mkdir(parents=True, exist_ok=True)
-        with path.open("a+b") as file:
-            try:
-                fcntl.flock(file, kind | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise WdsprocError(f"another run is writing to {self.path}. Wait for it to end, or stop it") from None
-            except OSError as error:
-                if error.errno not in _NO_LOCKS_HERE:  # Lustre is often mounted without locks.
-                    raise
-            yield
+        names = {f"{_CONSTANTS}/{name}" for name in self.folder.entries(_CONSTANTS)}
+        self.folder.remove(names - set(map(constants_name, fingerprints)))
 
 
 def shard_name(stem: str) -> str:
@@ -154,10 +182,14 @@ def _index_name(stem: str) -> str:
     return f"{HIDDEN}/indexes/{stem}.index"
 
 
-def _rejects_name(stem: str) -> str:
+def rejects_name(stem: str) -> str:
     """A tar of the rejected samples' members, under a name that no reader takes for a shard."""
-    return f"{HIDDEN}/rejects/{stem}.members"
+    return f"{REJECTS}/{stem}.members"
 
 
-def _notes_name(stem: str) -> str:
-    return f"{HIDDEN}/notes/{stem}.jsonl"
+def notes_name(stem: str) -> str:
+    return f"{NOTES}/{stem}.jsonl"
+
+
+def constants_name(fingerprint: str) -> str:
+    return f"{_CONSTANTS}/{fingerprint}.json"

@@ -69,8 +69,8 @@ def find_sample(dataset: Dataset, key: str) -> tuple[Sample, ShardLocation]:
 def _why_left_out(dataset: Dataset, key: str) -> str:
     for store in map(OutputFolder, dataset.infos):
         records = store.ledger.read().by_stem.values()
-        stems = (record.stem for record in records if record and (record.n_rejected or record.n_filtered))
-        for note in (note for stem in stems for note in store.read_notes(stem) if note.key == key):
+        noted = (record for record in records if record and (record.n_rejected or record.n_filtered))
+        for note in (note for record in noted for note in store.read_notes(record) or () if note.key == key):
             return f" It was {note.outcome}: {note}".removesuffix(": ")
     return ""
 

@@ -1,11 +1,15 @@
 """What `.wdsproc/` remembers: a record for each finished shard, and notes on single samples."""
 
-import json
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from wdsproc.format.dataset.info import FieldSpec
 from wdsproc.format.storage.atomic import Stamp
+
+Counts = dict[str, int | float]  # With `float` alone, pydantic would turn every count into one.
+UNKNOWN_SIZE = -1
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +23,9 @@ class FileIdentity:
     def has(self, stamp: Stamp) -> bool:
         return (self.size, self.version) == stamp and self.version != ""
 
+    def may_have_size(self, size: int) -> bool:
+        return self.size in (size, UNKNOWN_SIZE)
+
 
 @dataclass(frozen=True, slots=True)
 class StepRecord:
@@ -26,7 +33,7 @@ class StepRecord:
     key: str  # The step's fingerprint.
     suffixes: list[str]  # Its fields, less its name: ".npy", "_mask.npy".
     n_dropped: int
-    counts: dict[str, float]
+    counts: Counts
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,20 +53,24 @@ class Record:
     skipped: dict[str, int]
     fields: dict[str, FieldSpec]
     finished_at: float
+    # The first release wrote none of the following.
+    notes: FileIdentity | None = None
+    rejects: FileIdentity | None = None
+    pins: dict[str, Any] | None = None  # A copy of what `run.json` has settled.
+    retry_rejected: bool = False  # `--retry-rejected` has yet to reach this shard.
 
     @property
     def n_in(self) -> int:
         return self.n_samples + self.n_filtered + self.n_rejected
 
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Record":
-        nested: dict[str, Any] = {
-            "source": FileIdentity(**stored["source"]),
-            "output": stored["output"] and FileIdentity(**stored["output"]),
-            "steps": [StepRecord(**step) for step in stored["steps"]],
-            "fields": {name: _field_spec(**spec) for name, spec in stored["fields"].items()},
-        }
-        return cls(**stored | nested)
+    @property
+    def has_notes(self) -> bool:
+        return bool(self.n_filtered or self.n_rejected or any(step.counts for step in self.steps))
+
+    @property
+    def is_rebuilt(self) -> bool:
+        """It comes from `dataset_info.json`, which says only enough to find results in the shard."""
+        return self.source.size == UNKNOWN_SIZE
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,10 +83,28 @@ class Note:
     step_key: str | None = None  # The step's fingerprint.
     reason: str = ""
     traceback: str = ""
-    counts: dict[str, float] = field(default_factory=dict)
+    counts: Counts = field(default_factory=dict)
 
     def __str__(self) -> str:
         return f"key {self.key}" + (f", step {self.step}" if self.step else "") + f": {self.reason}"
+
+
+class NoteTotals:
+    """What a shard's notes add up to, as its record has it."""
+
+    def __init__(self, notes: Iterable[Note]) -> None:
+        self.outcomes = Counter[str]()
+        self.n_dropped = Counter[str | None]()  # By step.
+        self.counts = defaultdict[str | None, Counter[str]](Counter)  # By step.
+        for note in notes:
+            self.outcomes[note.outcome] += 1
+            self.n_dropped[note.step] += note.outcome != "counted"
+            self.counts[note.step].update(note.counts)
+
+    def agree_with(self, record: Record) -> bool:
+        if (self.outcomes["filtered"], self.outcomes["rejected"]) != (record.n_filtered, record.n_rejected):
+            return False
+        return all((self.n_dropped[it.name], self.counts[it.name]) == (it.n_dropped, it.counts) for it in record.steps)
 
 
 @dataclass
@@ -84,23 +113,10 @@ class RunState:
 
     format_version: int
     pins: dict[str, Any] = field(default_factory=dict)
-    identities: dict[str, dict[str, Any]] = field(default_factory=dict)  # By fingerprint: what it covers.
+    # What each fingerprint covers. That is empty in a state which was recovered from the records.
+    identities: dict[str, dict[str, Any]] = field(default_factory=dict)
     n_shards: int = 0
     pending: list[str] = field(default_factory=list)
     started_at: float = 0.0
     forced: dict[str, float] = field(default_factory=dict)  # Records that --force has yet to replace: `finished_at`.
-
-
-def _as_dict(value: Any) -> dict[str, Any]:
-    return {name: getattr(value, name) for name in value.__dataclass_fields__}
-
-
-_JSON = json.JSONEncoder(default=_as_dict, separators=(",", ":"), check_circular=False)
-
-
-def json_line(value: Any) -> bytes:
-    return _JSON.encode(value).encode() + b"\n"
-
-
-def _field_spec(dtype: str | None, shape: list[int | None] | None, count: int) -> FieldSpec:
-    return FieldSpec(dtype, None if shape is None else tuple(shape), count)
+    is_first_release: bool = True  # No later release, whose fingerprints cover more, has run here yet.

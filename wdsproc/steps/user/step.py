@@ -16,6 +16,7 @@ from wdsproc.format.samples.options import Needs
 from wdsproc.models.transfer import Device
 from wdsproc.steps.base import Specs, Step, Texts, recipe_folder
 from wdsproc.steps.encoder import Encoder
+from wdsproc.steps.files import hidden_files_in
 from wdsproc.steps.pins import Pins, files_in
 from wdsproc.steps.user.code import code_files, import_object, running_user_code, source_file, under
 from wdsproc.steps.user.encoder import UserEncoder
@@ -72,9 +73,12 @@ class UserStep(Step):
         return super().provenance(pins) | {name: value for name, value in hashes.items() if value}
 
     def own_files(self) -> list[Path]:
-        named = (Path(os.path.abspath(self._folder / path)) for path in self.depends if path[0] not in "/~")
+        named = [Path(os.path.abspath(self._folder / path)) for path in self.depends if path[0] not in "/~"]
         read = [file for path in named for file in (files_in(path) if path.is_dir() else [path])]
-        return [*code_files(self._target()[0], self._folder), *read]
+        return [*code_files(self._target()[0], self._folder), *read, *hidden_files_in(named).values()]
+
+    def hidden_files(self) -> dict[str, Path]:
+        return hidden_files_in([self._folder / Path(path).expanduser() for path in self.depends])
 
     def copied_to(self, root: Path) -> Self:
         step = self.model_copy()

@@ -1,0 +1,43 @@
+"""Why a record no longer fits the recipe, in the words that `--dry-run` prints."""
+
+from collections.abc import Iterator, Sequence
+
+from wdsproc.engine.recipe.fingerprints import ResolvedStep, describe_change, match_steps
+from wdsproc.engine.recipe.recipe import Recipe
+from wdsproc.format.dataset.records import Record, RunState
+from wdsproc.format.storage.limits import sample_limits
+
+
+def recipe_changes(record: Record, recipe: Recipe, steps: Sequence[ResolvedStep], state: RunState) -> Iterator[str]:
+    if [(old.name, old.key) for old in record.steps] != [(step.name, step.fingerprint) for step in steps]:
+        yield from list(_step_changes(record, steps, state)) or ["steps reordered"]
+    if record.is_rebuilt:
+        yield "record missing or damaged: results are taken from the shard that dataset_info.json lists"
+        return
+    if record.keep != list(recipe.keep.patterns):
+        yield "keep changed"
+    if record.retry_rejected:
+        yield "rejected samples are tried again"
+    elif record.n_rejected and record.limits != sample_limits():
+        yield "size limits changed"
+    elif record.n_rejected and record.n_rejected > recipe.max_rejects.allowed(record.n_in):
+        yield "more rejected samples than max_rejects allows"
+
+
+def _step_changes(record: Record, steps: Sequence[ResolvedStep], state: RunState) -> Iterator[str]:
+    matches = match_steps(steps, record.steps)
+    unmatched = {old.name: old for old in record.steps if old not in matches.values()}
+    for step in steps:
+        if step.name in matches:
+            if matches[step.name].name != step.name:
+                yield f"{step.name}: stored results under a new name"
+        elif step.name in unmatched:
+            old_identity = state.identities.get(unmatched[step.name].key) or step.public_identity
+            yield f"{step.name}: {describe_change(old_identity, step.public_identity) or 'changed'}"
+        else:
+            yield f"{step.name}: new step"
+    for old in unmatched.values():
+        if all(step.name != old.name for step in steps):
+            yield f"{old.name}: removed"
+        if old.n_dropped:
+            yield f"{old.name}: the samples that it dropped go through every step again"
