@@ -4,6 +4,7 @@ import difflib
 import errno
 import importlib.util
 import re
+import socket
 from collections.abc import Iterable
 
 _USER_AND_PASSWORD = re.compile(r"(?<=://)[^/\s@:]*:[^/\s]*@|(?<=https://)[^/\s]*@|(?<=http://)[^/\s]*@")
@@ -60,6 +61,27 @@ def require_extra(extra: str, *modules: str) -> None:
 
 def is_disk_full(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def is_system_error(error: BaseException) -> bool:
+    """Whether it is an `OSError` from the system or the network. Pillow and FFmpeg raise `OSError` for bad data too."""
+    if not isinstance(error, OSError):
+        return False
+    if type(error).__module__ == "av.error" and error.errno in (errno.EOPNOTSUPP, errno.ENOSYS):
+        return False  # FFmpeg borrows these numbers for a format that it cannot convert.
+    cause: BaseException | None = error
+    while cause:  # HTTP clients wrap a network error in an `OSError` of their own, without its errno.
+        if isinstance(cause, ConnectionError | TimeoutError | socket.gaierror):
+            return True
+        cause = cause.__context__
+    return error.errno is not None
+
+
+def as_rejection(error: SampleError | OSError) -> SampleError:
+    """For an error while one sample is decoded. One that says nothing about the sample is raised again."""
+    if is_system_error(error):
+        raise error
+    return error if isinstance(error, SampleError) else SampleError(f"cannot be decoded ({explain(error)})")
 
 
 def explain(error: BaseException) -> str:

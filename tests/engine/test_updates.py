@@ -298,7 +298,7 @@ def test_a_forced_run_that_fails_is_finished_by_a_plain_one(job):
         def step(batch):
             value = int(open("value").read())
             if value < 0 and batch[0][0]:
-                raise OSError("the disk hiccups")
+                raise OSError(5, "the disk hiccups")
             return [abs(value)]
     """
     (job.folder / "value").write_text("1")

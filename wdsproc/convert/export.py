@@ -18,6 +18,7 @@ from wdsproc.format.dataset.reading import read_samples
 from wdsproc.format.dataset.shard import error_context
 from wdsproc.format.portable_pickle import encode_object_npy
 from wdsproc.format.samples.arrays import decode_npy, encode_npy, npy_header
+from wdsproc.format.samples.integers import NO_EXACT_DTYPE, exact_array, exact_dtype
 from wdsproc.format.samples.sample import Sample
 from wdsproc.format.samples.selectors import Selector
 from wdsproc.format.storage.addresses import Addresses
@@ -43,14 +44,14 @@ def export_latents(shards: Addresses, output: Path, selector: Selector, source: 
 
     owners: dict[str, str] = {}
     with new_folder(output) as staged:
-        for key, (meta, latents) in _each(dataset, lambda sample: (_meta(sample), _numbers(selector, sample))):
+        for key, (meta, latents) in _each(dataset, lambda sample: (_meta(sample), _latents(selector, sample))):
             if source is not None and meta.get("source") != source:
                 continue
             name, owner = _file_name(str(meta.get("id", key))), f"{key} from {meta.get('source', 'the shards')}"
             if name.lower() in owners:  # Some file systems ignore case.
                 raise UsageError(f"{owners[name.lower()]} and {owner} would both be {name}. Choose one with --source")
             owners[name.lower()] = owner
-            (staged / name).write_bytes(encode_npy(latents.astype(np.float32)))
+            (staged / name).write_bytes(encode_npy(latents))
         if not owners:
             raise UsageError("there is no sample to export" + (f" whose source is {source}" if source else ""))
         if end_latent:
@@ -90,11 +91,13 @@ def export_matrix(shards: Addresses, output: Path, selector: Selector) -> str:
     keys: list[str] = []
     kinds: dict[tuple[np.dtype, tuple[int, ...]], int] = {}
     kind_of: list[int] = []
+    extremes: dict[np.dtype, np.ndarray] = {}
     # The header needs the dtype and shape of the whole, which are known only at the end.
     with tempfile.TemporaryFile(dir=output.parent, buffering=CHUNK) as spool, PendingFile(output.parent) as file:
         for key, array in _each(dataset, lambda sample: _numbers(selector, sample)):
             keys.append(terminal.printable(key).replace("\n", r"\n"))
             kind_of.append(kinds.setdefault((array.dtype, array.shape), len(kinds)))
+            extremes[array.dtype] = _extremes(array, extremes.get(array.dtype))
             spool.write(array.tobytes())
         if not keys:
             raise UsageError("there is no sample to export")
@@ -104,7 +107,9 @@ def export_matrix(shards: Addresses, output: Path, selector: Selector) -> str:
         declaration = declared(dataset.info, "fields").get(selector.text, {})
         is_ragged = len(set(shapes)) > 1 or None in (declaration.get("shape") or ())[:1]
         rows = [shapes[kind][0] if is_ragged else 1 for kind in kind_of]
-        dtype, shape = np.result_type(*dtypes), (sum(rows), *shapes[0][is_ragged:])
+        dtype, shape = exact_dtype(list(extremes.values())), (sum(rows), *shapes[0][is_ragged:])
+        if dtype is None:
+            raise UsageError(f"the samples' {selector.text} hold {NO_EXACT_DTYPE}, so they cannot be one matrix")
         file.write(npy_header(dtype, shape))
         spool.seek(0)
         for kind in kind_of:
@@ -126,11 +131,28 @@ def _each(dataset: Dataset, read: Callable[[Sample], _Value]) -> Iterator[tuple[
 def _numbers(selector: Selector, sample: Sample) -> np.ndarray:
     value = selector.read(sample)
     try:
-        if (array := np.asarray(value)).dtype.kind in "biufc":
+        if (array := exact_array(value)).dtype.kind in "biufc":
             return array
     except ValueError:  # Lists of different lengths.
         pass
     raise SampleError(f"{selector.text} is not an array of numbers")
+
+
+def _latents(selector: Selector, sample: Sample) -> np.ndarray:
+    array = _numbers(selector, sample)
+    latents = array.astype(np.float32)
+    if array.dtype.kind in "iu" and latents.tolist() != array.tolist():
+        raise SampleError(f"{selector.text} holds integers that float32 would round. `export matrix` keeps them")
+    return latents
+
+
+def _extremes(array: np.ndarray, so_far: np.ndarray | None) -> np.ndarray:
+    """The lowest and highest integer, which decide the dtypes that can hold them all. Empty for other numbers."""
+    so_far = np.empty(0, array.dtype) if so_far is None else so_far
+    if array.dtype.kind not in "iu" or not array.size:
+        return so_far
+    values = np.append(so_far, array)
+    return np.array([values.min(), values.max()])
 
 
 def _meta(sample: Sample) -> dict[str, Any]:

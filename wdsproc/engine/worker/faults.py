@@ -4,7 +4,7 @@ import re
 import traceback
 from pathlib import Path
 
-from wdsproc.errors import WdsprocError, explain
+from wdsproc.errors import WdsprocError, explain, is_system_error
 from wdsproc.steps.encoder import StepCodeError
 
 # cuDNN finds no engine or algorithm when none has room for its workspace.
@@ -36,7 +36,7 @@ def is_device_error(error: BaseException) -> bool:
 
 def is_machine_fault(error: BaseException) -> bool:
     """Such an error says nothing about the sample, so it must never reject one."""
-    is_from_host = isinstance(error, OSError | MemoryError | ImportError)
+    is_from_host = is_system_error(error) or isinstance(error, MemoryError | ImportError)
     return is_from_host or is_device_error(error) or is_device_out_of_memory(error)
 
 
@@ -57,6 +57,6 @@ def describe_failure(error: BaseException) -> str:
     """A message for what we expect, the user's traceback for their code, and all of it for a bug of ours."""
     if isinstance(error, StepCodeError):
         return f"{explain(root_cause(error))}\n{user_traceback(root_cause(error))}"
-    if isinstance(error, WdsprocError) or is_machine_fault(error):
+    if isinstance(error, WdsprocError | OSError) or is_machine_fault(error):
         return explain(error)
     return "".join(traceback.format_exception(error)).rstrip()

@@ -7,6 +7,7 @@ import numpy as np
 
 from wdsproc.errors import SampleError
 from wdsproc.format.samples.arrays import encode_npy
+from wdsproc.format.samples.integers import exact_array, leaves
 
 _FEW_NUMBERS = 4096
 
@@ -37,14 +38,19 @@ def _encode(value: Any, dtype: str) -> tuple[str, bytes]:
         raise SampleError(f"the result cannot be stored: {error}") from None
 
 
-def _holds_only_numbers(value: Any) -> bool:
-    if isinstance(value, list):
-        return all(map(_holds_only_numbers, value))
-    return not (value is None or isinstance(value, str | dict))
+def _holds_only_numbers(value: list[Any]) -> bool:
+    return not any(leaf is None or isinstance(leaf, str | dict) for leaf in leaves(value))
 
 
 def _storable(value: Any, dtype: str) -> np.ndarray:
-    array = np.asarray(value)
+    if any(isinstance(leaf, np.ma.MaskedArray) and np.any(leaf.mask) for leaf in leaves(value)):
+        raise SampleError(
+            "the result is a masked array, and .npy has no mask. "
+            "Return its .filled(value), and np.ma.getmaskarray of it as another output"
+        )
+    array = exact_array(value)
+    if array.dtype.kind == "O" and all(isinstance(leaf, int) for leaf in leaves(value)):
+        raise SampleError("the result holds an integer of more than 64 bits. Return it as a string, or in a dict")
     if array.dtype.kind in "biu":
         return array.astype(array.dtype.newbyteorder("="), copy=False)
     # JAX's bfloat16 and float8 are not among NumPy's own kinds.
