@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from wdsproc.errors import SampleError
+from wdsproc.errors import SampleError, as_rejection
 from wdsproc.steps.batching import BatchSize, Gatherer, Padding, Row
 
 
@@ -52,8 +52,8 @@ class Encoder:
         for values in samples:
             try:
                 prepared.append(self.prepare_sample(values))
-            except SampleError as error:
-                prepared.append(error)
+            except (SampleError, OSError) as error:
+                prepared.append(as_rejection(error))
         return prepared
 
     def prepare_sample(self, values: Sequence[Any]) -> Prepared | Outcome:

@@ -8,8 +8,8 @@ from typing import Any
 
 from wdsproc.engine.recipe.fingerprints import ResolvedStep
 from wdsproc.engine.worker.shard_work import Item, ShardWork
-from wdsproc.errors import SampleError
 from wdsproc.format.samples.pending import Pending, PendingFrames, decoded
+from wdsproc.errors import SampleError, as_rejection
 from wdsproc.steps.batching import Row
 from wdsproc.steps.encoder import Encoder, Outcome, Prepared
 
@@ -105,8 +105,8 @@ class Decoder:
         seen = sample.item.seen_by(self._step)
         try:
             sample.values = [selector.fetch(seen) for selector in self._selectors]
-        except SampleError as error:
-            sample.outcome = error
+        except (SampleError, OSError) as error:
+            sample.outcome = as_rejection(error)
             return 0
         nbytes = 0
         for selector, value in zip(self._selectors, sample.values, strict=True):
@@ -149,8 +149,8 @@ def _prepare(encoder: Encoder, samples: Sequence[StagedSample]) -> None:
         try:
             values.append([_for_encoder(encoder, value) for value in fetched])
             readable.append(sample)
-        except SampleError as error:
-            sample.outcome = error
+        except (SampleError, OSError) as error:
+            sample.outcome = as_rejection(error)
     for sample, prepared in zip(readable, encoder.prepare(values), strict=True):
         if isinstance(prepared, Prepared):
             sample.is_prepared, sample.unread, sample.context = True, prepared.rows, prepared.context
@@ -171,7 +171,7 @@ def _next_piece(sample: StagedSample) -> list[Row]:
             nbytes += row.nbytes
             if nbytes >= _PIECE_BYTES and isinstance(sample.unread, Iterator):
                 return rows
-    except SampleError as error:
-        sample.is_prepared, sample.outcome, rows = False, error, []
+    except (SampleError, OSError) as error:
+        sample.is_prepared, sample.outcome, rows = False, as_rejection(error), []
     sample.unread = None
     return rows
