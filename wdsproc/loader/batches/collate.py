@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import default_collate
 
 from wdsproc.errors import SampleError
+from wdsproc.format.samples.integers import exact_dtype
 from wdsproc.loader.batches.memory import for_transfer, stack
 
 
@@ -27,9 +28,9 @@ class Collate:
         names = dict.fromkeys(name for sample in samples for name in sample)
         for name in names:
             values = [_as_tensor(sample.get(name)) for sample in samples]
-            if all(isinstance(value, torch.Tensor) for value in values):
+            if all(isinstance(value, torch.Tensor) for value in values) and (tensors := _exactly_alike(values)):
                 # A field of the user's own that is called `<name>_length` is theirs.
-                batch |= {key: it for key, it in self._stack(name, values).items() if key == name or key not in names}
+                batch |= {key: it for key, it in self._stack(name, tensors).items() if key == name or key not in names}
             elif all(isinstance(value, Real | np.bool_) for value in values):
                 batch[name] = _numbers(values)
             else:
@@ -66,6 +67,19 @@ class ForTransfer:
 def _as_tensor(value: Any) -> Any:
     is_numeric = isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
     return torch.from_numpy(value.copy()) if is_numeric else value
+
+
+def _exactly_alike(tensors: list[torch.Tensor]) -> list[torch.Tensor] | None:
+    """Tensors that torch can stack without rounding a 64-bit integer, or None if no dtype holds them all."""
+    dtypes = {tensor.dtype for tensor in tensors}
+    if len(dtypes) == 1 or dtypes.isdisjoint({torch.int64, torch.uint64}):
+        return tensors
+    arrays = [(tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True) for tensor in tensors]
+    fits_float32 = all(np.all(np.abs(array) <= 1 << 24) for array in arrays if array.dtype == np.int64)
+    if fits_float32 and torch.uint64 not in dtypes:
+        return tensors
+    dtype = exact_dtype(arrays)
+    return None if dtype is None else [torch.from_numpy(array.astype(dtype)) for array in arrays]
 
 
 def _numbers(values: list[Any]) -> Any:
