@@ -10,15 +10,18 @@ from typing import Any
 import numpy as np
 
 from wdsproc import terminal
+from wdsproc.analysis.bookkeeping import damaged_bookkeeping
+from wdsproc.analysis.repeated_keys import describe_repeated_keys, key_hashes
 from wdsproc.errors import SampleError, ShardError, UsageError, explain
 from wdsproc.format.dataset.dataset import Dataset, find_dataset
 from wdsproc.format.dataset.discovery import ShardLocation
 from wdsproc.format.dataset.info import declared, is_ours, require_finished, unfinished_info
-from wdsproc.format.dataset.output_folder import OutputFolder
+from wdsproc.format.dataset.ledger import MANIFEST
+from wdsproc.format.dataset.output_folder import STATE, OutputFolder
 from wdsproc.format.dataset.shard import OpenShard
 from wdsproc.format.samples.sample import Sample, repeated_field
 from wdsproc.format.samples.selectors import Selector
-from wdsproc.format.storage.addresses import Addresses, public, split
+from wdsproc.format.storage.addresses import Addresses, join, public, split
 from wdsproc.terminal import Progress, count
 
 _THREADS = 4
@@ -32,14 +35,26 @@ class Verdict:
     n_unlisted: int = 0  # Shards with no checksum to check.
     problems: dict[str, list[str]] = field(default_factory=dict)  # By shard.
     repairable: list[tuple[str, str]] = field(default_factory=list)  # Folder and stem.
+    bookkeeping: dict[tuple[str, str], str] = field(default_factory=dict)  # What is wrong, by folder and file.
+    repeated_keys: str = ""
+
+    @property
+    def is_ok(self) -> bool:
+        return not (self.problems or self.bookkeeping)
 
     def __str__(self) -> str:
         lines = [f"{shard}: {problem}" for shard, problems in self.problems.items() for problem in problems]
+        lines += (f"{public(join(*file))}: {problem}" for file, problem in self.bookkeeping.items())
         shards = count(self.n_shards, "shard")
         if self.problems:
             lines.append(f"Bad: {len(self.problems):,} of {shards}.")
-        else:
+        if self.bookkeeping:
+            files = count(len(self.bookkeeping), "file")
+            lines.append(f"Bad: {files} of bookkeeping. A run of the recipe mends that, after `verify --repair`.")
+        if self.is_ok:
             lines.append(f"OK: {shards}, {count(self.n_samples, 'sample')}.")
+        if self.repeated_keys:
+            lines.append(self.repeated_keys)
         if self.n_unlisted:
             lines.append(f"Only the structure was checked for {count(self.n_unlisted, 'shard')} without a checksum.")
         return "\n".join(lines)
@@ -54,17 +69,21 @@ def verify(addresses: Addresses) -> Verdict:
             verdict.problems[public(folder)] = [
                 f"dataset_info.json says {info['n_samples']:,} samples, and lists {listed:,}"
             ]
+        for name, problem in damaged_bookkeeping(OutputFolder(folder), info).items():
+            verdict.bookkeeping[folder, name] = problem
     folders = {public(folder): folder for folder in dataset.infos}
     for address in dataset.missing:
         verdict.problems[address] = ["the file is missing"]
         folder, name = split(address)
         verdict.repairable.append((folders[folder], name.removesuffix(".tar")))
+    hashes = {}
     pool = ThreadPoolExecutor(_THREADS)
     try:
         with Progress("verify") as progress:
             checks = pool.map(lambda shard: _check_shard(shard, dataset), dataset.shards)
-            for done, (shard, (n_samples, problems)) in enumerate(zip(dataset.shards, checks, strict=True), 1):
-                verdict.n_samples += n_samples
+            for done, (shard, (keys, problems)) in enumerate(zip(dataset.shards, checks, strict=True), 1):
+                hashes[shard] = keys
+                verdict.n_samples += len(keys)
                 verdict.n_unlisted += dataset.listing(shard) is None
                 if problems:
                     verdict.problems[str(shard)] = problems
@@ -72,25 +91,37 @@ def verify(addresses: Addresses) -> Verdict:
                 progress.update(done / len(dataset.shards), verdict.n_samples)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+    verdict.repeated_keys = describe_repeated_keys(dataset, hashes)
     return verdict
 
 
-def mark_for_repair(shards: list[tuple[str, str]]) -> None:
-    """Forget these shards' records, so that the next run of the recipe makes them again."""
-    for folder in dict.fromkeys(folder for folder, _ in shards):
+def mark_for_repair(verdict: Verdict) -> str:
+    """Make the damage plain to the next run, which trusts a file whose size and time are unchanged."""
+    for folder in dict.fromkeys(folder for folder, _ in [*verdict.repairable, *verdict.bookkeeping]):
         store = OutputFolder(folder)
         state = store.read_state()
         if state is None:
             raise UsageError(f"{folder} has no records of a run, so no run can repair it. Copy or pack it again")
+        names = [name for place, name in verdict.bookkeeping if place == folder]
+        lacks_records = MANIFEST in names or not store.has_bookkeeping()
         with store.lock():
-            state.pending, state.started_at = [stem for place, stem in shards if place == folder], time.time()
+            state.pending = [stem for place, stem in verdict.repairable if place == folder]
+            state.started_at = time.time()
             store.write_state(state)
-            store.write_info(unfinished_info())
+            store.folder.remove(name for name in names if name not in (MANIFEST, STATE))
+            if state.pending:
+                if lacks_records:
+                    store.keep_last_info()
+                store.write_info(unfinished_info())
             for stem in state.pending:
                 store.ledger.forget(stem)
+    marked = [count(len(verdict.repairable), "shard")] if verdict.repairable else []
+    marked += [f"{count(len(verdict.bookkeeping), 'file')} of bookkeeping"] if verdict.bookkeeping else []
+    return f"Marked {' and '.join(marked)} for repair. Run the recipe again."
 
 
-def _check_shard(location: ShardLocation, dataset: Dataset) -> tuple[int, list[str]]:
+def _check_shard(location: ShardLocation, dataset: Dataset) -> tuple[np.ndarray, list[str]]:
+    """The hashes of its keys, and its problems."""
     info, listing = dataset.infos.get(location.folder, {}), dataset.listing(location)
     problems = []
     try:
@@ -111,8 +142,8 @@ def _check_shard(location: ShardLocation, dataset: Dataset) -> tuple[int, list[s
             )
             problems += islice(faults, _PROBLEMS_PER_SHARD)
     except (ShardError, OSError) as error:
-        return 0, [*problems, explain(error)]
-    return len(index), problems
+        return key_hashes([]), [*problems, explain(error)]
+    return key_hashes(index.keys), problems
 
 
 def _faults(sample: Sample, fields: list[tuple[Selector, dict[str, Any]]]) -> Iterator[str]:

@@ -8,7 +8,7 @@ from typer import Argument, Exit, Option
 
 from wdsproc.cli.common import From, Seed, Shards, selector, show
 from wdsproc.errors import UsageError, require_extra
-from wdsproc.terminal import count, table, warn
+from wdsproc.terminal import table, warn
 
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
@@ -89,8 +89,7 @@ def verify(
 
     verdict = verify(shards)
     show(verdict)
-    if repair and verdict.repairable:
-        mark_for_repair(verdict.repairable)
-        show(f"Marked {count(len(verdict.repairable), 'shard')} for repair. Run the recipe again.")
-    if verdict.problems:
+    if repair and (verdict.repairable or verdict.bookkeeping):
+        show(mark_for_repair(verdict))
+    if not verdict.is_ok:
         raise Exit(1)

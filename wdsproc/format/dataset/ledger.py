@@ -51,9 +51,6 @@ class Ledger:
         records = {record.stem: record for record in manifest if record} | recent
         return Records(records, [*(f"{_RECORDS}/{name}" for name in listed), *journal])
 
-    def exists(self) -> bool:
-        return bool(self.folder.stat(MANIFEST) or self.folder.entries(_RECORDS))
-
     def write(self, record: Record) -> Stamp:
         return self.folder.write(f"{_RECORDS}/{record.stem}.json", checked_line(record))
 

@@ -103,7 +103,7 @@ class OutputFolder:
 
     def has_bookkeeping(self) -> bool:
         """Whether anything that only a run writes is under `.wdsproc/`. Other commands write only indexes there."""
-        return bool(self.folder.stat(STATE) or self.ledger.exists() or self.folder.entries(_CONSTANTS))
+        return not self.folder.entries(HIDDEN).keys().isdisjoint(("run.json", "manifest.jsonl", "records", "constants"))
 
     def read_last_info(self) -> Info:
         """The `dataset_info.json` of the last run that finished here, or nothing if that is lost.
