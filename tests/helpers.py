@@ -4,6 +4,7 @@ import io
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -133,6 +134,26 @@ def is_running(pid):
 
 def snapshot(folder):
     return {path: (path.stat().st_mtime_ns, path.read_bytes()) for path in folder.rglob("*") if path.is_file()}
+
+
+def visible(folder):
+    return {path.name: path.read_bytes() for path in folder.glob("[!.]*")}
+
+
+def as_first_release(output):
+    """Take out of an output's bookkeeping all that the first release did not write."""
+    later = {"checksum", "notes", "rejects", "pins", "retry_rejected", "is_first_release"}
+    hidden = output / ".wdsproc"
+    shutil.rmtree(hidden / "journal", ignore_errors=True)
+    for path in [*hidden.glob("manifest.jsonl"), *hidden.glob("records/*"), hidden / "run.json"]:
+        dropped = later - {"pins"} if path.name == "run.json" else later
+        lines = (json.loads(line) for line in path.read_text().splitlines())
+        path.write_text("".join(json.dumps({k: v for k, v in it.items() if k not in dropped}) + "\n" for it in lines))
+    for path in [*hidden.glob("constants/*"), *hidden.glob("parts.json")]:
+        path.write_text(json.dumps(json.loads(path.read_text())[0]))
+    info = json.loads((output / "dataset_info.json").read_text())
+    info.pop("wdsproc_pins", None)
+    (output / "dataset_info.json").write_text(json.dumps(info))
 
 
 class Job:

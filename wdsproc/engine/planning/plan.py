@@ -14,7 +14,7 @@ from wdsproc.engine.recipe.recipe import Recipe, Split
 from wdsproc.errors import UsageError, name_some
 from wdsproc.format.dataset.dataset import Dataset, open_dataset
 from wdsproc.format.dataset.discovery import ShardLocation, shard_filenames
-from wdsproc.format.dataset.info import FORMAT_VERSION, INFO_NAME, is_unfinished, read_info
+from wdsproc.format.dataset.info import FORMAT_VERSION, INFO_NAME, DamagedInfoError, is_unfinished, read_info
 from wdsproc.format.dataset.output_folder import OutputFolder, shard_name
 from wdsproc.format.dataset.records import Record, RunState
 from wdsproc.format.dataset.recovery import rebuilt_records
@@ -148,8 +148,15 @@ def make_plan(
 
 
 def _require_new(store: OutputFolder, names: Collection[str], force: bool) -> None:
-    """For a folder without any bookkeeping."""
-    if not (INFO_NAME in names and is_unfinished(read_info(store.folder.address))):
+    """For a folder without any bookkeeping, and without a finished run's `dataset_info.json`."""
+    try:
+        was_begun = INFO_NAME in names and is_unfinished(read_info(store.folder.address))
+    except DamagedInfoError as error:
+        raise UsageError(
+            f"{store.path} has no folder .wdsproc/, and nothing else says how its shards were made: {error}. "
+            "Restore one of the two, or name a new folder"
+        ) from None
+    if not was_begun:
         store.require_empty(names)
     elif shard_filenames(names) and not force:
         raise UsageError(

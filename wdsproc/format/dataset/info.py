@@ -101,8 +101,7 @@ def read_info(folder: Address, name: str = INFO_NAME) -> Info:
         except ValidationError as error:
             problem = error.errors()[0]
             raise DamagedInfoError(
-                f"{path} is damaged at {'.'.join(map(str, problem['loc']))}: {problem['msg']}. "
-                "Restore it, or run the dataset's recipe again"
+                f"{path} is damaged at {'.'.join(map(str, problem['loc']))}: {problem['msg']}"
             ) from None
     return info
 
