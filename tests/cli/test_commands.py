@@ -133,6 +133,9 @@ def test_verify_holds_values_against_what_is_declared(job):
     ):
         assert words in shown
     assert "s6.tar" not in shown
+    for entry in info["shardlist"]:  # As `pack` writes it. A run could repair the copy as it was.
+        entry["source_xxh3_128"] = None
+    (copy / "dataset_info.json").write_text(json.dumps(info))
     assert "no records of a run" in cli("verify", copy, "--repair", status=2).stderr
 
 
