@@ -188,7 +188,7 @@ class World:
         edits = [self.add_step, self.edit_step, self.rename_step, self.reorder_steps, self.remove_step]
         moves = [self.add_shard, self.change_shard, self.remove_shard, self.rename_shard, self.move_input]
         others = [self.change_keep, self.copy_output, self.cure_rejected, self.force]
-        actions = [*edits, *edits, *moves, *others, *[self.damage] * 9, *[self.interrupt] * 6]
+        actions = [*edits, *edits, *moves, *others, *[self.damage] * 16, *[self.interrupt] * 9]
         is_first, self.log = not self.log, [*self.log, "round"]
         n_actions = self.rng.choice([1, 1, 2, 3, 5])
         for action in self.rng.choices(actions, k=n_actions):
@@ -202,9 +202,9 @@ class World:
         assert self._start(output=fresh)().outputs[0].complete
         ours, theirs = contents(self.job.out), contents(fresh)
         assert ours == theirs, [(name, ours.get(name), theirs.get(name)) for name in differences(ours, theirs)][:1]
-        assert not self._start()().workers, "an idle run had work to do"
         assert start(verify, self.job.out)().is_ok
         assert not list(self.job.out.rglob("*.tmp"))
+        assert not self._start()().workers, "an idle run had work to do"
 
     def keys(self):
         return {f"{number:05d}" for number in range(8 * next(self.numbers))}
