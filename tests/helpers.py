@@ -149,6 +149,9 @@ def as_first_release(output):
         dropped = later - {"pins"} if path.name == "run.json" else later
         lines = (json.loads(line) for line in path.read_text().splitlines())
         path.write_text("".join(json.dumps({k: v for k, v in it.items() if k not in dropped}) + "\n" for it in lines))
+    state = json.loads((hidden / "run.json").read_text())
+    state["pins"].pop("pictures", None)
+    (hidden / "run.json").write_text(json.dumps(state))
     for path in [*hidden.glob("constants/*"), *hidden.glob("parts.json")]:
         path.write_text(json.dumps(json.loads(path.read_text())[0]))
     info = json.loads((output / "dataset_info.json").read_text())

@@ -5,13 +5,28 @@ import os
 import shutil
 
 import pytest
+from PIL import ExifTags, Image
 
-from helpers import ROOT, Job, as_first_release, counting, numbered, read_tar, visible, write_numbered, write_tar
+from helpers import (
+    ROOT,
+    Job,
+    as_first_release,
+    counting,
+    encoded,
+    numbered,
+    picture,
+    read_tar,
+    visible,
+    write_numbered,
+    write_tar,
+)
 from wdsproc import RunFailed, UsageError
 from wdsproc.analysis.verify import mark_for_repair, verify
 from wdsproc.engine.launch.devices import Devices
 from wdsproc.format.dataset.output_folder import OutputFolder
+from wdsproc.format.samples.options import AS_STORED
 from wdsproc.steps import BUILT_IN
+from wdsproc.steps.pins import Pins
 from wdsproc.steps.user.encoder import UserEncoder
 
 pytestmark = pytest.mark.usefixtures("worker_in_process")
@@ -47,7 +62,7 @@ def matching(job, pattern):
 
 @pytest.mark.parametrize("is_first_release", [False, True])
 @pytest.mark.parametrize(
-    ("damage", "pattern", "named", "encoded"),
+    ("damage", "pattern", "named", "n_encoded"),
     [
         (lose, "notes", "notes/s0.jsonl", {"a": 2, "s": 2}),  # Only the notes say why a sample was left out.
         (cut, "notes/s0.jsonl", "notes/s0.jsonl", {"a": 1, "s": 1}),
@@ -60,15 +75,16 @@ def matching(job, pattern):
         (cut, "manifest.jsonl", "manifest.jsonl", {"a": 1, "s": 1}),
     ],
 )
-def test_verify_names_a_loss_and_the_next_run_mends_it(done, damage, pattern, named, encoded, is_first_release):
+def test_verify_names_a_loss_and_the_next_run_mends_it(done, damage, pattern, named, n_encoded, is_first_release):
     before = visible(done.out)
     if is_first_release:
         as_first_release(done.out)
+        before["dataset_info.json"] = before["dataset_info.json"].replace(b'"as shown"', b'"as stored"')
     for path in matching(done, pattern):
         damage(path)
     verdict = verify(done.out)
     assert not verdict.is_ok and f".wdsproc/{named}" in str(verdict) and "OK" not in str(verdict)
-    assert done.run().encoded == encoded
+    assert done.run().encoded == n_encoded
     assert visible(done.out) == before and done.info()["steps"]["a"]["constants"] == {"factor": 2}
     assert list(done.rejected()) == ["0005"] and read_tar(done.out / ".wdsproc/rejects/s1.members") == numbered([5])
     assert verify(done.out).is_ok and not done.run().workers
@@ -108,6 +124,42 @@ def test_lost_counts_are_made_again_by_their_step_alone(tmp_path):
     lose(job.out / ".wdsproc/notes/s0.jsonl")
     assert job.run().encoded == {"twice": 1, "fast": 3}
     assert job.info()["steps"]["fast"]["counts"] == pytest.approx(counts)
+
+
+def test_a_random_step_that_is_run_again_for_its_counts_takes_its_readers_along(job):
+    animation = encoded(picture(0), "WEBP", save_all=True, append_images=[picture(1)])
+    write_tar(job.raw / "s.tar", {"k.webp": animation})
+    job.code("""
+        def view(batch): return [np.random.default_rng().random(4) for _ in batch]
+        def copy(batch): return batch
+    """)
+    steps = {"a": {"use": "steps.py:view", "from": "webp"}, "b": {"use": "steps.py:copy", "from": "a.npy"}}
+    assert job.write(steps).run().outputs[0].counts["a"]
+    lose(job.out / ".wdsproc/notes")
+    assert job.run().encoded == {"a": 1, "b": 1} and job.members()["k.a.npy"] == job.members()["k.b.npy"]
+
+
+@pytest.mark.parametrize("is_first_release", [False, True])
+@pytest.mark.parametrize(
+    ("is_finished", "lost"), [(True, ".wdsproc/run.json"), (False, ".wdsproc/run.json"), (True, ".wdsproc")]
+)
+def test_the_rules_for_pictures_outlive_run_json(job, monkeypatch, is_first_release, is_finished, lost):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    photo = encoded(picture(0, height=24, width=32), exif=exif)
+    for stem in "ab":
+        write_tar(job.raw / f"{stem}.tar", {f"{stem}.jpg": photo})
+    job.own("def step(batch): return [pixels.shape[0] for pixels in batch]", "jpg")
+    with monkeypatch.context() as patch:
+        if is_first_release:
+            patch.setattr(Pins, "picture_rules", lambda _: AS_STORED)
+        job.run(part=None if is_finished else "0/2")
+    if is_first_release:
+        as_first_release(job.out)
+    lose(job.out / lost)
+    write_tar(job.raw / "c.tar", {"c.jpg": photo})
+    assert job.run().encoded == {"new": 1 if is_finished else 2}
+    assert job.arrays() == dict.fromkeys("abc", 24 if is_first_release else 32)
 
 
 def test_keys_that_this_version_does_not_know_are_passed_over(done):

@@ -8,8 +8,8 @@ from typing import Any
 
 from wdsproc.engine.recipe.fingerprints import ResolvedStep
 from wdsproc.engine.worker.shard_work import Item, ShardWork
-from wdsproc.format.samples.pending import Pending, PendingFrames, decoded
 from wdsproc.errors import SampleError, as_rejection
+from wdsproc.format.samples.pending import Pending, PendingFrames, decoded
 from wdsproc.steps.batching import Row
 from wdsproc.steps.encoder import Encoder, Outcome, Prepared
 

@@ -74,8 +74,8 @@ class OldOutput:
     def __init__(self, store: OutputFolder, record: Record, steps: Sequence[ResolvedStep]) -> None:
         self._steps, self._old_steps = steps, match_steps(steps, record.steps)
         notes = store.read_notes(record)
-        if notes is None:  # Each sample's counts were in them, and only the step can give those again.
-            self._old_steps = {name: old for name, old in self._old_steps.items() if not old.counts}
+        if notes is None:
+            self._old_steps = _valid_without_notes(steps, self._old_steps)
         self._notes = _by_key(notes or (), record.retry_rejected or record.limits != sample_limits())
         self._shard: tuple[Source, ShardIndex] | None = None
         name = shard_name(record.stem)
@@ -92,6 +92,15 @@ class OldOutput:
             if key in index.position_of:
                 stored = index.sample(index.position_of[key], source)
         return decide(self._steps, self._old_steps, stored, self._notes.get(key, ()))
+
+
+def _valid_without_notes(steps: Sequence[ResolvedStep], old_steps: Mapping[str, StepRecord]) -> dict[str, StepRecord]:
+    """Only a step can give each sample's counts again. Its results may be random, so its readers run again too."""
+    again = {name for name, old in old_steps.items() if old.counts}
+    for step in steps:
+        if not again.isdisjoint(step.reads):
+            again.add(step.name)
+    return {name: old for name, old in old_steps.items() if name not in again}
 
 
 def _by_key(notes: Iterable[Note], retry_rejected: bool) -> Mapping[str, list[Note]]:
