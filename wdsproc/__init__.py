@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from wdsproc.inference.motion_codec import MotionCodec
     from wdsproc.loader.dataset import ShardDataset
     from wdsproc.loader.epochs.loader import make_loader
+    from wdsproc.loader.frameworks.trainer import accept_loaders
     from wdsproc.loader.motion import MotionDataset
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "ShardError",
     "UsageError",
     "WdsprocError",
+    "accept_loaders",
     "make_loader",
     "run",
 ]
@@ -39,6 +41,7 @@ _HOMES = {
     "RunSummary": "engine.summary",
     "ShardDataset": "loader.dataset",
     "make_loader": "loader.epochs.loader",
+    "accept_loaders": "loader.frameworks.trainer",
     "MotionDataset": "loader.motion",
     "MotionCodec": "inference.motion_codec",
     "ActionCodec": "inference.action_codec",

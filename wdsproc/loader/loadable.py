@@ -36,6 +36,12 @@ class Loadable(Dataset[Any], ABC):
     @abstractmethod
     def fetch(self, request: BatchRequest) -> list[Any]: ...
 
+    def numbers(self, addresses: np.ndarray) -> list[int]:
+        """The places in the dataset of these rows of shard and position."""
+        starts = self.counts.cumsum() - self.counts
+        numbers: list[int] = (starts[addresses[:, 0]] + addresses[:, 1]).tolist()
+        return numbers
+
     def __len__(self) -> int:
         return int(self.counts.sum())
 

@@ -1,153 +1,125 @@
 """`make_loader`: torch's DataLoader, with exact epochs, even ranks and a position that can be saved."""
 
+import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import Any, get_args
+from typing import Any, NoReturn, get_args
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
 from wdsproc.errors import UsageError
 from wdsproc.loader.batches.collate import Collate, ForTransfer
-from wdsproc.loader.epochs.order import EpochOrder, RankShares, Remainder, share_size
-from wdsproc.loader.epochs.ranks import rank_and_world_size
-from wdsproc.loader.loadable import BatchRequest, Loadable
+from wdsproc.loader.epochs.order import EpochOrder, Remainder
+from wdsproc.loader.epochs.position import Position
+from wdsproc.loader.epochs.sampler import Batches, EpochSampler
+from wdsproc.loader.frameworks import lightning
+from wdsproc.loader.frameworks.callers import calling_accelerator, calling_trainer
+from wdsproc.loader.loadable import Loadable
 
-_STATE_VERSION = 1
-
-
-@dataclass
-class _Position:
-    order: EpochOrder
-    shares: RankShares
-    earlier: tuple[RankShares, ...] = ()  # Under other world sizes, in this same epoch.
-
-    def at_start_of(self, epoch: int) -> "_Position":
-        return _Position(replace(self.order, epoch=epoch), self.shares._replace(taken=0))
-
-
-@dataclass
-class _Batches:
-    """The batch sampler. It runs in the trainer's process, which is why persistent workers see a new order."""
-
-    position: _Position
-    rank: int
-    batch_size: int
-    drop_last: bool
-
-    def __len__(self) -> int:
-        world_size, remainder, _ = self.position.shares
-        n_samples = share_size(int(self.position.order.counts.sum()), self.rank, world_size, remainder)
-        return n_samples // self.batch_size if self.drop_last else -(-n_samples // self.batch_size)
-
-    def __iter__(self) -> Iterator[BatchRequest]:
-        order, shares, earlier = self.position.order, self.position.shares, self.position.earlier
-        return (
-            BatchRequest(rows, order.seed, order.epoch)
-            for rows in self._cut(order.addresses(self.rank, shares, earlier))
-        )
-
-    def _cut(self, blocks: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
-        rest = np.empty((0, 2), np.int64)
-        for block in blocks:
-            rest = np.concatenate([rest, block])
-            while len(rest) >= self.batch_size:
-                yield rest[: self.batch_size]
-                rest = rest[self.batch_size :]
-        if len(rest) and not self.drop_last:
-            yield rest
+_TORCH_OPTIONS = set(inspect.signature(DataLoader.__init__).parameters)
 
 
 class Loader(DataLoader[Any]):
     """Each pass is the next epoch, unless `set_epoch` or `load_state_dict` says otherwise."""
 
-    def __init__(self, dataset: Loadable, batches: _Batches, **options: Any) -> None:
+    dataset: Loadable
+    sampler: EpochSampler
+
+    def __init__(self, dataset: Loadable, batch_sampler: Any, **options: Any) -> None:
+        self._is_predicting = not isinstance(batch_sampler, Batches)
+        self._batches: Batches = lightning.unwrap_to_predict(batch_sampler) if self._is_predicting else batch_sampler
+        self._fingerprint = dataset.fingerprint
         # With a generator of its own, starting an epoch draws nothing from the trainer's.
         options.setdefault("generator", torch.Generator())
-        super().__init__(dataset, batch_sampler=batches, **options)  # type: ignore[arg-type]
-        self._batches = batches
-        self._fingerprint = dataset.fingerprint
-        self._has_begun = False
+        super().__init__(dataset, batch_sampler=batch_sampler, **options)
+        vars(self)["sampler"] = self._batches.sampler  # Frameworks look for it here, and torch forbids assigning it.
 
     @property
     def epoch(self) -> int:
-        return self._batches.position.order.epoch
+        return self.sampler.position.order.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """The next pass is this epoch from its start, or, if a state from this epoch was just loaded, its rest."""
-        if epoch < 0:
-            raise UsageError(f"there is no epoch {epoch}")
-        if self._has_begun or epoch != self.epoch:
-            self._move_to(self._batches.position.at_start_of(int(epoch)))
-
-    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        if self._has_begun:
-            self.set_epoch(self.epoch + 1)
-        self._has_begun = True
-        return _Pass(super().__iter__(), self._batches, lambda: self.set_epoch(self.epoch + 1))
+        self.sampler.choose_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """A few JSON values. They count the batches that were received, and any rank's state serves for all."""
-        position = self._batches.position
-        order = position.order
-        return {
-            "version": _STATE_VERSION,
-            "dataset": self._fingerprint,
-            "seed": order.seed,
-            "shuffle": order.shuffle,
-            "mix": order.mix,
-            "epoch": order.epoch,
-            "deals": [shares._asdict() for shares in (*position.earlier, position.shares)],
-        }
+        return self.sampler.position.state(self._fingerprint)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The next pass goes on where the state was taken, with the state's seed."""
-        if state.get("version") != _STATE_VERSION:
-            raise UsageError("this is not the state of a wdsproc loader, or it is from a newer wdsproc")
-        if state["dataset"] != self._fingerprint:
-            raise UsageError(
-                f"this state is from another dataset: its fingerprint is {state['dataset']}, and this one's is "
-                f"{self._fingerprint}. If the dataset was updated, use set_epoch({state['epoch']}) instead"
-            )
-        now = self._batches.position
-        order = EpochOrder(now.order.counts, state["seed"], state["epoch"], state["shuffle"], state["mix"])
-        divisions = [RankShares(**shares) for shares in state["deals"]]
-        if divisions[-1]._replace(taken=0) != (fresh := now.shares._replace(taken=0)):
-            divisions = [*(shares for shares in divisions if shares.taken), fresh]
-        self._move_to(_Position(order, divisions[-1], tuple(divisions[:-1])))
+        self.sampler.move_to(Position.from_state(state, self._fingerprint, self.dataset.counts))
+        self.sampler.chosen = self.sampler.position
 
-    def _move_to(self, position: _Position) -> None:
-        self._batches.position, self._has_begun = position, False
+    def __len__(self) -> int:
+        self._prepare_for_trainer()
+        return len(self._batches)
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        if self._prepare_for_trainer():
+            return iter(self)  # It is a PreparedLoader now.
+        if self._is_predicting:
+            return lightning.prediction_pass(self, self._begin_pass())
+        return lightning.training_pass(self) or self._begin_pass()
+
+    def _begin_pass(self) -> Iterator[Any]:
+        if self.sampler.current_pass is not None:
+            self.sampler.move_to_next_epoch()
+        self.sampler.settle_rank()
+        return _Pass(super().__iter__(), self._batches)
+
+    def _prepare_for_trainer(self) -> bool:
+        """Hugging Face's Trainer expects a prepared loader, but does not prepare one that a subclass returns."""
+        if trainer := calling_trainer():
+            trainer.accelerator.prepare_data_loader(self)
+        return trainer is not None
+
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        """`Accelerator.prepare` asks this, and would otherwise divide the batches again and lose the position."""
+        if call := calling_accelerator():
+            from wdsproc.loader.frameworks.accelerate import PreparedLoader
+
+            PreparedLoader.convert(self, *call)
+        return call is not None
+
+    @_is_accelerate_prepared.setter
+    def _is_accelerate_prepared(self, _: bool) -> None:
+        """Accelerate sets it afterwards, but each new `Accelerator` has to ask again."""
+
+    def __getitems__(self, _: Any) -> NoReturn:
+        raise UsageError(
+            "a loader was given in place of a dataset. For Hugging Face's Trainer to take it, "
+            "add this line after making the trainer: wdsproc.accept_loaders(trainer)"
+        )
 
 
 class _Pass(Iterator[Any]):
     """One pass over a loader, which counts what the trainer receives."""
 
-    def __init__(self, batches: Iterator[Any], sampler: _Batches, at_end: Callable[[], None]) -> None:
-        self._batches, self._sampler, self._at_end = batches, sampler, at_end
-        self._position = sampler.position
+    def __init__(self, loaded: Iterator[Any], batches: Batches) -> None:
+        self._loaded, self._sampler, self._batch_size = loaded, batches.sampler, batches.batch_size
+        self._token = self._sampler.current_pass = object()
         self._n_failed, self._has_ended = 0, False
 
     def __next__(self) -> Any:
         if self._has_ended:
             raise StopIteration
-        if self._sampler.position is not self._position:  # Persistent workers are serving the new pass by now.
+        if self._sampler.current_pass is not self._token:  # Persistent workers are serving the new pass by now.
             raise UsageError(
                 "this pass over the loader is over: iter(), set_epoch() or load_state_dict() was called during it. "
                 "To look at a batch meanwhile, make a second loader"
             )
         try:
-            batch = next(self._batches)
+            batch = next(self._loaded)
         except StopIteration:
             self._has_ended = True
-            self._at_end()
+            self._sampler.move_to_next_epoch()
             raise
         except Exception:
             self._n_failed += 1  # It counts as taken only if the trainer chooses to go on past it.
             raise
-        shares = self._position.shares
-        self._position.shares = shares._replace(taken=shares.taken + (1 + self._n_failed) * self._sampler.batch_size)
+        self._sampler.position = self._sampler.position.advanced((1 + self._n_failed) * self._batch_size)
         self._n_failed = 0
         return batch
 
@@ -179,15 +151,20 @@ def make_loader(
         raise UsageError(f"make_loader takes a ShardDataset or a MotionDataset, not a {type(dataset).__name__}")
     if remainder not in get_args(Remainder):
         raise UsageError(f"remainder must be 'pad', 'drop' or 'exact', not {remainder!r}")
-    if batch_size < 1 or mix < 1 or seed < 0:
+    if batch_size is None or batch_size < 1 or mix < 1 or seed < 0:
         raise UsageError("batch_size and mix must be at least 1, and seed at least 0")
     if not options.get("in_order", True):
         raise UsageError("in_order=False would make the order depend on the workers, and a saved state wrong")
-    rank, world_size = rank_and_world_size(rank, world_size)
+    for name in ("sampler", "batch_sampler"):
+        if options.pop(name, None) is not None:
+            raise UsageError(
+                f"make_loader chooses the samples itself, so it takes no {name}. "
+                f"For an order of your own, use torch.utils.data.DataLoader(dataset, {name}=...)"
+            )
+    if unknown := sorted(options.keys() - _TORCH_OPTIONS):
+        raise UsageError(f"neither make_loader nor torch's DataLoader takes {', '.join(unknown)}")
     order = EpochOrder(dataset.counts, int(seed), 0, bool(shuffle), int(mix))
-    batches = _Batches(
-        _Position(order, RankShares(int(world_size), remainder, 0)), int(rank), int(batch_size), drop_last
-    )
+    batches = Batches(EpochSampler(dataset, order, remainder, (rank, world_size)), int(batch_size), drop_last)
     collate_fn = collate_fn or ForTransfer(Collate(dataset.varying_fields() | set(varying)))
     options.setdefault("persistent_workers", num_workers > 0)
-    return Loader(dataset, batches, num_workers=num_workers, collate_fn=collate_fn, **options)
+    return Loader(dataset, batch_sampler=batches, num_workers=num_workers, collate_fn=collate_fn, **options)

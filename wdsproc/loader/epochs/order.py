@@ -36,9 +36,7 @@ class EpochOrder:
 
     def addresses(self, rank: int, shares: RankShares, earlier: Sequence[RankShares] = ()) -> Iterator[np.ndarray]:
         """Rows of shard and position: what this rank has yet to take, after the earlier divisions of this epoch."""
-        pool = _Pool(self._whole_epoch())
-        for past in earlier:
-            pool = _Pool(self._left_after(pool, past))
+        pool = self._pool_after(earlier)
         start, stop = share_bounds(pool.size, rank, shares.world_size, shares.remainder)
         skip = shares.taken
         for group in self._groups(pool.cut(start, stop)):
@@ -48,6 +46,16 @@ class EpochOrder:
         if shares.taken <= stop - start < share_size(pool.size, rank, shares.world_size, shares.remainder):
             repeated = start % pool.size
             yield self._interleaved(pool.cut(repeated, repeated + 1))
+
+    def size_after(self, earlier: Sequence[RankShares]) -> int:
+        """The samples that these earlier divisions of the epoch have left."""
+        return self._pool_after(earlier).size
+
+    def _pool_after(self, earlier: Sequence[RankShares]) -> "_Pool":
+        pool = _Pool(self._whole_epoch())
+        for past in earlier:
+            pool = _Pool(self._left_after(pool, past))
+        return pool
 
     def _whole_epoch(self) -> Pieces:
         shards = np.flatnonzero(self.counts)

@@ -1,0 +1,205 @@
+"""The loader after `Accelerator.prepare`. This module is imported only when Accelerate calls.
+
+Accelerate's own wrapper would divide a rank's batches again and hide the position. So `prepare` returns the loader
+itself, which takes on the wrapper's duties: the device, the end of gradient accumulation, and gathering.
+"""
+
+import copy
+from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import islice
+from types import SimpleNamespace
+from typing import Any
+
+from accelerate.data_loader import DataLoaderShard, prepare_data_loader
+from accelerate.utils import send_to_device
+from torch.utils.data import DataLoader
+
+from wdsproc.errors import UsageError
+from wdsproc.loader.epochs.loader import Loader
+from wdsproc.loader.epochs.ranks import rank_and_world_size
+from wdsproc.loader.epochs.sampler import Batches
+from wdsproc.loader.frameworks.callers import caller, calling_trainer
+from wdsproc.loader.frameworks.gathering import InTurn, PaddedLast
+from wdsproc.loader.frameworks.trainer import check_batch_size, check_resumed_place, is_evaluating, model_inputs
+
+
+class PreparedLoader(Loader, DataLoaderShard):  # type: ignore[misc]
+    """Being a `DataLoaderShard`, it keeps its device through `skip_first_batches`."""
+
+    __class__ = property(type)  # type: ignore[assignment]  # DataLoaderShard poses as the loader inside it.
+    __reduce__ = object.__reduce__
+    use_stateful_dataloader = True  # It makes `save_state` and `load_state` include the position.
+    rng_types = synchronized_generator = torch_device_mesh = None
+    _evaluator: "PreparedLoader | None" = None
+    _was_saved_at_end = False
+
+    @classmethod
+    def convert(cls, loader: Any, accelerator: Any, device_placement: bool | None) -> None:
+        if not isinstance(loader, cls):
+            loader._unprepared = loader._batches, loader.sampler.given_place, loader.sampler.remainder
+            loader.__class__ = cls
+        elif loader._accelerator is accelerator:
+            return
+        loader._adopt_settings(accelerator, device_placement)
+
+    def _adopt_settings(self, accelerator: Any, device_placement: bool | None) -> None:
+        batches, given_place, remainder = self._unprepared
+        self._place = rank_and_world_size(*given_place, found=_data_parallel_place(accelerator))
+        self._rank_batch_size, n_spare = divmod(batches.batch_size, self._place[1] if accelerator.split_batches else 1)
+        if n_spare:
+            raise UsageError(
+                f"with split_batches, batch_size is that of all {self._place[1]} processes together, "
+                f"and {batches.batch_size} cannot be divided between them"
+            )
+        self._accelerator, self.gradient_state = accelerator, accelerator.gradient_state
+        places_batches = accelerator.device_placement if device_placement is None else device_placement
+        self.device = accelerator.device if places_batches else None
+        self._non_blocking, self._drop_last = accelerator.non_blocking, batches.drop_last
+        self._evaluator = None
+        self.sampler.remainder = "exact" if remainder == "pad" and not accelerator.even_batches else remainder
+        if self.sampler.shuffle:
+            self.sampler.given_place = self._place
+            self._use(PaddedLast(self.sampler, self._rank_batch_size, batches.drop_last))
+        else:
+            self.sampler.given_place = (0, 1)
+            self._use(InTurn(self.sampler, self._rank_batch_size, batches.drop_last, self._place))
+
+    def _use(self, batches: Batches) -> None:
+        self._batches, self._iterator = batches, None  # Persistent workers would hold on to the old batch sampler.
+        vars(self)["sampler"] = batches.sampler
+
+    @property
+    def _index_sampler(self) -> Batches:
+        return self._batches
+
+    @property
+    def batch_sampler(self) -> Any:  # type: ignore[override]
+        """What `skip_first_batches` wraps in a new `DataLoaderShard`."""
+        return _Skippable(self)
+
+    @property
+    def total_batch_size(self) -> int:
+        return int(self._rank_batch_size * self._place[1])
+
+    @property
+    def epoch(self) -> int:
+        """After a state from an epoch's last batch, it is the next epoch: loops around Accelerate expect that."""
+        return super().epoch + int(self._was_saved_at_end)
+
+    @property
+    def iteration(self) -> int:
+        """Accelerate's name for the epoch of the next pass."""
+        return self.epoch + int(self.sampler.current_pass is not None)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._was_saved_at_end = False
+        super().set_epoch(epoch)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._was_saved_at_end = len(self) > 0 and self._batches.n_left() == 0
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        self._prepare_for_trainer()
+        trainer = calling_trainer()
+        loader = self._for_evaluation(trainer) if trainer and is_evaluating() else self
+        return loader._run_pass(trainer)
+
+    def _run_pass(self, trainer: Any) -> Iterator[Any]:
+        self.set_epoch(self.iteration)
+        n_left, self.remainder = self._batches.n_left(), self._n_real_in_last_step()
+        self.end_of_dataloader = False
+        batches, this_pass = self._begin_pass(), self.sampler.current_pass
+        self.gradient_state._add_dataloader(self)
+        try:
+            for index, batch in enumerate(batches):
+                self.end_of_dataloader = index == n_left - 1
+                batch = model_inputs(trainer, batch)
+                yield send_to_device(batch, self.device, non_blocking=self._non_blocking) if self.device else batch
+        finally:
+            if self.sampler.current_pass in (this_pass, None):  # A later pass may have begun before this is freed.
+                self.gradient_state._remove_dataloader(self)
+
+    def _skipping_pass(self, wrapper: Any) -> Iterator[Any]:
+        """The batches of the wrapper that `skip_first_batches` made. It counts from the start of the epoch."""
+        n_skipped = wrapper.batch_sampler.skip_batches
+        if self._was_saved_at_end and n_skipped >= len(self):
+            return
+        if trainer := calling_trainer():
+            check_resumed_place(trainer, wrapper.iteration + n_skipped / len(self))
+        self.set_epoch(wrapper.iteration)
+        sampler, step = self.sampler, self._batches.batch_size
+        sampler.settle_rank()
+        if not sampler.position.earlier:  # Under another world size, only the loaded state knows what is left.
+            sampler.move_to(sampler.position.at_start_of(wrapper.iteration).advanced(n_skipped * step))
+        n_left, wrapper.remainder = self._batches.n_left(), self._n_real_in_last_step()
+        for batch in islice(self._begin_pass(), n_left):
+            # The wrapper holds each batch back until it has asked for the next.
+            sampler.position = sampler.position.advanced(-step)
+            yield model_inputs(trainer, batch)
+            sampler.position = sampler.position.advanced(step)
+
+    def _n_real_in_last_step(self) -> int:
+        """Where `gather_for_metrics` cuts the last step off, or 0 if that step is full."""
+        n_left, position = self._batches.n_left(), self.sampler.position
+        taken_before = position.shares.taken + (n_left - 1) * self._batches.batch_size
+        n_real = position.n_divided - taken_before * position.shares.world_size
+        return n_real if n_real < self.total_batch_size else 0
+
+    def _for_evaluation(self, trainer: Any) -> "PreparedLoader":
+        """The Trainer returns predictions without keys, so they must be in the dataset's order, and all there."""
+        check_batch_size(trainer, self._rank_batch_size)
+        if self._evaluator is None:
+            self._evaluator = copy.copy(self)
+            sampler = self.sampler.variant("pad", (0, 1), shuffle=False)
+            self._evaluator._use(InTurn(sampler, self._rank_batch_size, False, self._place, fill=True))
+        self._evaluator.set_epoch(0)
+        return self._evaluator
+
+
+class _Skippable:
+    """A batch sampler that puts the prepared loader back inside a wrapper, when that sets the epoch for a pass."""
+
+    def __init__(self, loader: PreparedLoader) -> None:
+        self._loader = loader
+        self.batch_size = loader._rank_batch_size
+        self.num_processes = loader._place[1]
+        self.sampler = SimpleNamespace(set_epoch=self._enter_wrapper)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._loader._batches)
+
+    def _enter_wrapper(self, epoch: int) -> None:
+        frame = caller()
+        wrapper = frame.f_locals.get("self") if frame else None
+        if not isinstance(wrapper, DataLoaderShard):
+            self._loader.set_epoch(epoch)
+        elif not isinstance(wrapper.base_dataloader, _Redirected):
+            wrapper.base_dataloader = _Redirected(
+                wrapper.base_dataloader, partial(self._loader._skipping_pass, wrapper)
+            )
+
+
+class _Redirected(DataLoader[Any]):
+    """A copy of a DataLoader whose batches come from elsewhere."""
+
+    def __init__(self, original: DataLoader[Any], begin_pass: Any) -> None:
+        vars(self).update(vars(original), _begin_pass=begin_pass)
+
+    def __iter__(self) -> Any:
+        return vars(self)["_begin_pass"]()
+
+
+def _data_parallel_place(accelerator: Any) -> tuple[int, int]:
+    """How Accelerate would divide any other loader. Processes that hold parts of one model have the same rank."""
+    probe = prepare_data_loader(
+        DataLoader([0]),  # type: ignore[arg-type]
+        num_processes=accelerator.num_processes,
+        process_index=accelerator.process_index,
+        torch_device_mesh=accelerator._prepare_device_mesh(),
+    )
+    return getattr(probe.batch_sampler, "process_index", 0), getattr(probe.batch_sampler, "num_processes", 1)

@@ -1,0 +1,59 @@
+"""Find the framework that is calling the loader.
+
+No framework tells a loader who iterates it, and what they do tell is too little to resume. So we look up the call
+stack for the framework's own object. That imports nothing, and leaves every other loader in the process alone.
+"""
+
+import inspect
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from wdsproc.errors import UsageError
+
+_PASSED_THROUGH = ("wdsproc.loader.", "torch.utils.data.")
+
+
+def frames() -> Iterator[FrameType]:
+    """The calls that led here, innermost first, without the loader's own and those of torch's DataLoader."""
+    frame = inspect.currentframe()
+    while frame:
+        if not module_of(frame).startswith(_PASSED_THROUGH):
+            yield frame
+        frame = frame.f_back
+
+
+def module_of(frame: FrameType | None) -> str:
+    return str(frame.f_globals.get("__name__")) if frame else ""
+
+
+def caller() -> FrameType | None:
+    return next(frames(), None)
+
+
+def calling_accelerator() -> tuple[Any, bool | None] | None:
+    """The `Accelerator` that is preparing the loader, and the `device_placement` that it was asked for."""
+    frame = caller()
+    if frame is None or module_of(frame) != "accelerate.accelerator":
+        return None
+    return frame.f_locals["self"], frame.f_locals.get("device_placement")
+
+
+def calling_trainer() -> Any:
+    """The Hugging Face `Trainer` that is calling the loader from one of its methods, or None."""
+    trainer_class = getattr(sys.modules.get("transformers.trainer"), "Trainer", None)
+    if trainer_class is None:
+        return None
+    frame = next((frame for frame in frames() if module_of(frame) != "accelerate.data_loader"), None)
+    owner = frame.f_locals.get("self") if frame else None
+    return owner if isinstance(owner, trainer_class) else None
+
+
+def refuse_accelerate_wrapper() -> None:
+    """Accelerate's batch samplers would divide a rank's batches again, or skip batches that nobody counts."""
+    if module_of(caller()) == "accelerate.data_loader":
+        raise UsageError(
+            "Accelerate has wrapped a wdsproc loader that it has not prepared, which would lose samples. "
+            "First write: loader = accelerator.prepare(loader)"
+        )

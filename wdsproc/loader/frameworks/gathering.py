@@ -1,0 +1,65 @@
+"""Batches whose results Accelerate can gather.
+
+`gather_for_metrics` joins the ranks' batches, and after the last step cuts the result off at the number of real
+samples. So padding must come after every real sample of that step.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from wdsproc.loader.epochs.order import Remainder, share_bounds, share_size
+from wdsproc.loader.epochs.position import Position
+from wdsproc.loader.epochs.sampler import Batches, EpochSampler
+
+
+class PaddedLast(Batches):
+    """Each rank has its own stretch of shards, as without Accelerate, but the last step is divided anew."""
+
+    def _rows(self, position: Position, rank: int) -> Iterator[np.ndarray]:
+        world_size, remainder, taken = position.shares
+        n_divided = position.n_divided
+        n_rows = share_size(n_divided, rank, world_size, remainder)
+        for rows in super()._rows(position, rank):
+            if remainder == "pad" and n_divided % world_size and taken + len(rows) == n_rows:
+                unpadded = replace(position, shares=position.shares._replace(remainder="exact", taken=taken))
+                step = np.concatenate([block for other in range(world_size) for block in unpadded.addresses(other)])
+                rows = _padded_part(step, rank, len(rows))
+            taken += len(rows)
+            yield rows
+
+
+class InTurn(Batches):
+    """The ranks take turns along one order, so that gathered results are in that order.
+
+    The sampler has a single rank, and `batch_size` is that of a step over all ranks.
+    """
+
+    def __init__(
+        self, sampler: EpochSampler, batch_size: int, drop_last: bool, place: tuple[int, int], fill: bool = False
+    ) -> None:
+        """With `fill`, the last batches are padded to the full size."""
+        self._rank, self._world_size = place
+        self._remainder: Remainder = sampler.remainder
+        self._fill = fill and self._world_size > 1
+        super().__init__(sampler, batch_size * self._world_size, drop_last)
+
+    def _count(self, n_samples: int) -> int:
+        n_full, n_spare = divmod(n_samples, self.batch_size)
+        has_short = not self.drop_last and share_size(n_spare, self._rank, self._world_size, self._remainder) > 0
+        return n_full + int(has_short)
+
+    def _rows(self, position: Position, rank: int) -> Iterator[np.ndarray]:
+        for step in super()._rows(position, rank):
+            start, stop = share_bounds(len(step), self._rank, self._world_size, self._remainder)
+            if self._remainder == "pad":
+                n_padded = self.batch_size if self._fill else len(step)
+                yield _padded_part(step, self._rank, -(-n_padded // self._world_size))
+            elif start < stop:
+                yield step[start:stop]
+
+
+def _padded_part(step: np.ndarray, rank: int, size: int) -> np.ndarray:
+    """A rank's rows of a step, which is repeated where it runs out."""
+    return step[np.arange(rank * size, (rank + 1) * size) % len(step)]

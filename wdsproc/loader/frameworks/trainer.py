@@ -1,0 +1,79 @@
+"""The loader under Hugging Face's Trainer, which drives it through Accelerate. Neither is imported here."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from wdsproc.errors import UsageError
+from wdsproc.loader.epochs.loader import Loader
+from wdsproc.loader.frameworks.callers import caller
+from wdsproc.terminal import warn
+
+_DEFAULT_COLLATORS = ("default_data_collator", "DataCollatorWithPadding")
+
+
+def accept_loaders(trainer: Any) -> None:
+    """Let a Hugging Face `Trainer` take the result of `make_loader` wherever it takes a dataset."""
+    if isinstance(trainer.train_dataset, Loader):
+        _check_collator(trainer, trainer.train_dataset)
+        # The Trainer reports its speed from this.
+        trainer._train_batch_size = trainer.args.per_device_train_batch_size = _batch_size(trainer.train_dataset)
+    trainer._get_dataloader = partial(_get_dataloader, trainer, trainer._get_dataloader)
+    trainer._accepts_wdsproc_loaders = True
+
+
+def _get_dataloader(trainer: Any, original: Callable[..., Any], dataset: Any, *args: Any, **options: Any) -> Any:
+    if not isinstance(dataset, Loader):
+        return original(dataset, *args, **options)
+    _check_collator(trainer, dataset)
+    if not options.get("is_training"):
+        trainer.args.per_device_eval_batch_size = _batch_size(dataset)
+    return trainer.accelerator.prepare_data_loader(dataset)
+
+
+def _batch_size(loader: Any) -> int:
+    """As it was given to `make_loader`."""
+    return int(getattr(loader, "_unprepared", [loader._batches])[0].batch_size)
+
+
+def _check_collator(trainer: Any, loader: Loader) -> None:
+    collator = trainer.data_collator
+    name = getattr(collator, "__name__", type(collator).__name__)
+    if name not in _DEFAULT_COLLATORS and collator is not loader.collate_fn:
+        raise UsageError(
+            f"the Trainer's data_collator ({name}) would not be used, since a loader collates its own batches. "
+            "Pass it as make_loader(..., collate_fn=collator)"
+        )
+
+
+def is_evaluating() -> bool:
+    frame = caller()
+    return frame is not None and frame.f_code.co_name == "evaluation_loop"
+
+
+def model_inputs(trainer: Any, batch: Any) -> Any:
+    """After `accept_loaders`, fields that the model does not take are left out, as they are from any dataset."""
+    is_filtered = getattr(trainer, "_accepts_wdsproc_loaders", False) and trainer.args.remove_unused_columns
+    if not is_filtered or not isinstance(batch, dict):
+        return batch
+    trainer._set_signature_columns_if_needed()
+    return {name: value for name, value in batch.items() if name in trainer._signature_columns}
+
+
+def check_resumed_place(trainer: Any, epoch: float) -> None:
+    """The Trainer works out its place from the step number alone, and saves no state of the loader."""
+    if abs(trainer.state.epoch - epoch) > 1e-9:
+        raise UsageError(
+            f"the checkpoint is from epoch {trainer.state.epoch:g}, but the Trainer would go on at "
+            f"{epoch:g}, which would repeat or lose samples. The number of processes, the "
+            "batch size, the accumulation or the dataset has changed. Restore it, or start that epoch again with "
+            "TrainingArguments(ignore_data_skip=True)"
+        )
+
+
+def check_batch_size(trainer: Any, batch_size: int) -> None:
+    if trainer.args.eval_batch_size != batch_size and not trainer.accelerator.split_batches:
+        warn(
+            f"eval_loss gives the last batch a wrong weight, since the loader's batches hold {batch_size} samples and "
+            f"the Trainer expects {trainer.args.eval_batch_size}. Set per_device_eval_batch_size={batch_size}"
+        )
