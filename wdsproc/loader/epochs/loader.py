@@ -32,7 +32,8 @@ class Loader(DataLoader[Any]):
         # With a generator of its own, starting an epoch draws nothing from the trainer's.
         options.setdefault("generator", torch.Generator())
         super().__init__(dataset, batch_sampler=batch_sampler, **options)
-        vars(self)["sampler"] = self._batches.sampler  # Frameworks look for it here, and torch forbids assigning it.
+        # Frameworks look for the sampler here. torch takes none beside a batch sampler, and forbids assigning one.
+        object.__setattr__(self, "sampler", self._batches.sampler)
 
     @property
     def epoch(self) -> int:

@@ -44,8 +44,8 @@ class PreparedLoader(Loader, DataLoaderShard):  # type: ignore[misc]
         loader._adopt_settings(accelerator, device_placement)
 
     def _adopt_settings(self, accelerator: Any, device_placement: bool | None) -> None:
-        batches, given_place, remainder = self._unprepared
-        self._place = rank_and_world_size(*given_place, found=_data_parallel_place(accelerator))
+        batches, (rank, world_size), remainder = self._unprepared
+        self._place = rank_and_world_size(rank, world_size, found=_data_parallel_place(accelerator))
         self._rank_batch_size, n_spare = divmod(batches.batch_size, self._place[1] if accelerator.split_batches else 1)
         if n_spare:
             raise UsageError(
@@ -67,7 +67,7 @@ class PreparedLoader(Loader, DataLoaderShard):  # type: ignore[misc]
 
     def _use(self, batches: Batches) -> None:
         self._batches, self._iterator = batches, None  # Persistent workers would hold on to the old batch sampler.
-        vars(self)["sampler"] = batches.sampler
+        object.__setattr__(self, "sampler", batches.sampler)
 
     @property
     def _index_sampler(self) -> Batches:
@@ -171,7 +171,10 @@ class _Skippable:
         return len(self._loader)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._loader._batches)
+        raise UsageError(
+            "this wrapper of a prepared loader would lose the position. Call skip_first_batches once, on the "
+            "prepared loader itself. If you did, this Accelerate is too old: pip install -U accelerate"
+        )
 
     def _enter_wrapper(self, epoch: int) -> None:
         frame = caller()

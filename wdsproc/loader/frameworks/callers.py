@@ -15,11 +15,11 @@ from wdsproc.errors import UsageError
 _PASSED_THROUGH = ("wdsproc.loader.", "torch.utils.data.")
 
 
-def frames() -> Iterator[FrameType]:
+def frames(passed_through: tuple[str, ...] = _PASSED_THROUGH) -> Iterator[FrameType]:
     """The calls that led here, innermost first, without the loader's own and those of torch's DataLoader."""
     frame = inspect.currentframe()
     while frame:
-        if not module_of(frame).startswith(_PASSED_THROUGH):
+        if not module_of(frame).startswith(passed_through):
             yield frame
         frame = frame.f_back
 
@@ -52,7 +52,8 @@ def calling_trainer() -> Any:
 
 def refuse_accelerate_wrapper() -> None:
     """Accelerate's batch samplers would divide a rank's batches again, or skip batches that nobody counts."""
-    if module_of(caller()) == "accelerate.data_loader":
+    iterating = next(frames((__name__, "wdsproc.loader.epochs.sampler", "torch.utils.data.")), None)
+    if module_of(iterating) == "accelerate.data_loader":
         raise UsageError(
             "Accelerate has wrapped a wdsproc loader that it has not prepared, which would lose samples. "
             "First write: loader = accelerator.prepare(loader)"

@@ -7,6 +7,7 @@ with its first batch, and on resuming we make Lightning's counters and the loade
 
 import sys
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from wdsproc.errors import UsageError
@@ -47,9 +48,17 @@ def training_pass(loader: "Loader") -> Iterator[Any] | None:
     trainer = _running_trainer() if module_of(caller()).endswith(".utilities.combined_loader") else None
     if trainer is None or not trainer.training or loader not in trainer.fit_loop._combined_loader.flattened:
         return None
-    if trainer.fit_loop._data_fetcher.iterator is None:
-        _resume(trainer.fit_loop, loader)  # Before `fit` decides that a run stopped in its last epoch is finished.
-    return _training_batches(trainer.fit_loop, loader)
+    fit_loop = trainer.fit_loop
+    if not hasattr(fit_loop, "update_restart_stage"):
+        if trainer.ckpt_path:
+            raise UsageError("resuming with a wdsproc loader needs Lightning 2.5 or newer: pip install -U lightning")
+    elif fit_loop._loaded_from_state_dict:
+        if fit_loop._data_fetcher.iterator is None:  # Lightning has only now set up its loaders.
+            _resume(fit_loop, loader)
+    elif not fit_loop.epoch_progress.total.ready:
+        # Reading `estimated_stepping_batches` sets the loaders up before the checkpoint is restored.
+        fit_loop.load_state_dict = partial(_restore_and_resume, fit_loop, loader)
+    return _training_batches(fit_loop, loader)
 
 
 def unwrap_to_predict(wrapper: Any) -> "Batches":
@@ -70,7 +79,7 @@ def prediction_pass(loader: "Loader", batches: Iterator[Any]) -> Iterator[Any]:
 def _running_trainer() -> Any:
     if not any(package in sys.modules for package in _PACKAGES):
         return None
-    owners = (frame.f_locals.get("self") for frame in frames() if module_of(frame).startswith(_LOOPS))
+    owners: Iterator[Any] = (frame.f_locals.get("self") for frame in frames() if module_of(frame).startswith(_LOOPS))
     return next((owner.trainer for owner in owners if hasattr(owner, "trainer")), None)
 
 
@@ -87,7 +96,7 @@ def _training_batches(fit_loop: Any, loader: "Loader") -> Iterator[Any]:
 def _start_epoch(fit_loop: Any, sampler: "EpochSampler") -> None:
     """Choose where the epoch's pass begins. Looking at a batch meanwhile does not change the choice."""
     loader = next(it for it in fit_loop._combined_loader.flattened if getattr(it, "sampler", None) is sampler)
-    _resume(fit_loop, loader)
+    vars(fit_loop).pop("load_state_dict", None)  # No checkpoint has come.
     progress = fit_loop.epoch_loop.batch_progress
     if sampler.chosen and not progress.total.ready:  # The user has set an epoch or loaded a state before `fit`.
         sampler.first_epoch = sampler.chosen.order.epoch
@@ -99,36 +108,40 @@ def _start_epoch(fit_loop: Any, sampler: "EpochSampler") -> None:
             _count_as_done(fit_loop, fit_loop.max_batches)
 
 
+def _restore_and_resume(fit_loop: Any, loader: "Loader", *arguments: Any) -> None:
+    del fit_loop.load_state_dict
+    fit_loop.load_state_dict(*arguments)
+    _resume(fit_loop, loader)
+
+
 def _resume(fit_loop: Any, loader: "Loader") -> None:
-    """Restore what Lightning has not, if it is resuming from a checkpoint with this loader's state."""
-    if fit_loop.trainer.ckpt_path is None:
-        return
-    if not hasattr(fit_loop, "update_restart_stage"):
-        raise UsageError("resuming with a wdsproc loader needs Lightning 2.5 or newer: pip install -U lightning")
-    # Lightning leaves these unloaded after an epoch's end, and if `estimated_stepping_batches` was read.
+    """Finish restoring a checkpoint. Lightning has loaded its counters, but not always the loaders' states."""
     unloaded = [state.get("dataset") for state in fit_loop._combined_loader_states_to_load]
-    if fit_loop._loaded_from_state_dict and (loader.sampler.chosen or loader.dataset.fingerprint in unloaded):
+    if loader.sampler.chosen or loader.dataset.fingerprint in unloaded:
         _reopen_epoch(fit_loop)
     fit_loop._load_combined_loader_states()
+    if loader.sampler.chosen and not loader._batches.n_left():
+        loader.sampler.move_to_next_epoch()  # A callback that looks at a batch would get none.
 
 
 def _reopen_epoch(fit_loop: Any) -> None:
     """Mend the counters with which Lightning would leave out an epoch, or the rest of one."""
     epochs, batches = fit_loop.epoch_progress, fit_loop.epoch_loop.batch_progress
+    is_between_batches = batches.current.completed == batches.current.ready > 0
+    is_closed = is_between_batches and epochs.current.processed >= epochs.current.started
     if epochs.current.ready > epochs.current.started:  # Saved as an epoch began, with the previous one's count.
         batches.reset_on_run()
     elif batches.current.ready > batches.current.processed:  # Saved before a batch was trained on.
         batches.is_last_batch = False
-    elif epochs.current.processed >= epochs.current.started and batches.current.completed == batches.current.ready > 0:
+    elif is_closed and (fit_loop.restarting or not batches.is_last_batch):
         # Lightning closes an epoch that `max_steps` or `max_time` has cut short. With `max_steps` it also
         # resumes a finished epoch as if it were the next. Both are right as checkpoints from within the epoch.
-        if fit_loop.restarting or not batches.is_last_batch:
-            epoch = min(epochs.current.completed, epochs.current.started - 1)
-            for counts in (epochs.current, epochs.total):
-                counts.ready = counts.started = epoch + 1
-                counts.processed = counts.completed = epoch
-            fit_loop.restarting = True
-            fit_loop.update_restart_stage()
+        epoch = min(epochs.current.completed, epochs.current.started - 1)
+        for counts in (epochs.current, epochs.total):
+            counts.ready = counts.started = epoch + 1
+            counts.processed = counts.completed = epoch
+        fit_loop.restarting = True
+        fit_loop.update_restart_stage()
 
 
 def _agree_on_batch(fit_loop: Any, loader: "Loader", saved: "Position") -> "Position":
