@@ -107,6 +107,7 @@ def test_lightning_trains_on_each_epochs_own_order(runs, world):
                 assert seen == joined(epochs)
             else:
                 assert setup["unbroken"] == expected, name
+        assert results["after lr_find"] == results["setups"]["plain"]["unbroken"]
 
 
 def test_lightning_resumes_from_a_checkpoint_of_any_hook(runs, world):

@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import pickle
 import random
 import socket
 import subprocess
@@ -198,6 +199,36 @@ def test_another_datasets_state_and_bad_arguments_are_refused(dataset, tmp_path)
             make_loader(dataset, **options)
 
 
+def test_arguments_that_cannot_be_passed_on_are_refused_by_name(dataset):
+    for name, value in {"batch_sampler": [[0, 1]], "sampler": range(3), "pin_memroy": True, "in_order": False}.items():
+        with pytest.raises(UsageError, match=name):
+            make_loader(dataset, num_workers=0, **{name: value})
+    assert len(make_loader(dataset, num_workers=0, sampler=None)) == 2
+
+
+def test_the_rank_is_settled_when_a_pass_begins(dataset, monkeypatch):
+    early, resumed = pickle.loads(pickle.dumps(make_loader(dataset, 3, 0))), make_loader(dataset, 3, 0)
+    second = make_loader(dataset, 3, 0, rank=1, world_size=2)
+    next(iter(second))
+    resumed.load_state_dict(second.state_dict())
+    second.set_epoch(0)
+    expected = keys(second)
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert len(early) == 4 and list(early.sampler) == [number for batch in expected for number in batch]
+    assert keys(early) == expected and keys(resumed) == expected[1:]
+
+
+def test_a_released_state_goes_on_with_the_same_batches(tmp_path):
+    """The state and the batches are those of the first release, after a change from three ranks to two."""
+    dataset = ShardDataset(write_numbered(tmp_path, [10, 3, 7, 5]), ["x.npy"])
+    deals = [{"world_size": 3, "remainder": "pad", "taken": 4}, {"world_size": 2, "remainder": "pad", "taken": 2}]
+    state = {"version": 1, "dataset": "ceaaa9f7cb29712f", "seed": 3, "shuffle": True, "mix": 16, "epoch": 2}
+    loader = make_loader(dataset, 2, 0, rank=1, world_size=2)
+    loader.load_state_dict(state | {"deals": deals})
+    assert loader.state_dict() == state | {"deals": deals} and keys(loader) == [[19, 22], [10, 21], [18]]
+
+
 @pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="it reads /proc")
 @pytest.mark.parametrize("workers", [0, 2])
 def test_open_files_and_memory_stay_flat_over_short_epochs(tmp_path, workers):
@@ -244,6 +275,7 @@ def test_a_real_two_process_job(job):
                 for batch in loader:
                     torch.distributed.all_reduce(batch["x.npy"].sum())  # It would hang if the ranks were uneven.
                     seen[-1] += map(int, batch["__key__"])
+        assert not {"lightning", "pytorch_lightning", "accelerate", "transformers"} & set(sys.modules)
         print(json.dumps(seen))
         """
     )

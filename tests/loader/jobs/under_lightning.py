@@ -6,6 +6,7 @@ from contextlib import suppress
 import lightning
 import torch
 from lightning.pytorch.callbacks import BasePredictionWriter, ModelCheckpoint
+from lightning.pytorch.tuner import Tuner
 from shared import BATCH_SIZE, DATASET, FOLDER, N_EPOCHS, WORLD_SIZE, described, loader, save
 
 for name in ("lightning.pytorch", "lightning.fabric", "lightning.pytorch.utilities.rank_zero"):
@@ -152,6 +153,14 @@ def with_state():
     return resumed
 
 
+def after_lr_find():
+    model, trainer, batches = Model(), make_trainer(), loader()
+    Tuner(trainer).lr_find(model, batches, num_training=3, update_attr=False)
+    model.seen.clear()
+    trainer.fit(model, batches)
+    return model.seen
+
+
 def evaluations():
     model, trainer = Model(), make_trainer(writer := Indices("epoch"), limit_val_batches=1.0)
     trainer.validate(model, loader(num_workers=1), verbose=False)
@@ -193,6 +202,7 @@ results = {"setups": {name: from_every_checkpoint(**setup) for name, setup in SE
 results["stops"] = {n: stopped_and_resumed(n) for n in (2, N_BATCHES, 2 * N_BATCHES - 1, 2 * N_BATCHES + 2)}
 results["own state"] = fit(data=with_state, max_epochs=2).seen
 results["overfit"] = fit(overfit_batches=2, limit_val_batches=0).seen
+results["after lr_find"] = after_lr_find()
 results["evaluations"] = evaluations()
 results["fabric"] = under_fabric()
 

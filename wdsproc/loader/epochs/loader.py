@@ -28,7 +28,7 @@ class Loader(DataLoader[Any]):
     def __init__(self, dataset: Loadable, batch_sampler: Any, **options: Any) -> None:
         self._is_predicting = not isinstance(batch_sampler, Batches)
         self._batches: Batches = lightning.unwrap_to_predict(batch_sampler) if self._is_predicting else batch_sampler
-        self._fingerprint = dataset.fingerprint
+        self._fingerprint, self._given_batch_size = dataset.fingerprint, self._batches.batch_size
         # With a generator of its own, starting an epoch draws nothing from the trainer's.
         options.setdefault("generator", torch.Generator())
         super().__init__(dataset, batch_sampler=batch_sampler, **options)

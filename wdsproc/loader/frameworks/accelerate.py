@@ -5,6 +5,7 @@ itself, which takes on the wrapper's duties: the device, the end of gradient acc
 """
 
 import copy
+import weakref
 from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import islice
@@ -19,7 +20,7 @@ from wdsproc.errors import UsageError
 from wdsproc.loader.epochs.loader import Loader
 from wdsproc.loader.epochs.ranks import rank_and_world_size
 from wdsproc.loader.epochs.sampler import Batches
-from wdsproc.loader.frameworks.callers import caller, calling_trainer
+from wdsproc.loader.frameworks.callers import calling_trainer, iterating_wrapper
 from wdsproc.loader.frameworks.gathering import InTurn, PaddedLast
 from wdsproc.loader.frameworks.trainer import check_batch_size, check_resumed_place, is_evaluating, model_inputs
 
@@ -37,33 +38,35 @@ class PreparedLoader(Loader, DataLoaderShard):  # type: ignore[misc]
     @classmethod
     def convert(cls, loader: Any, accelerator: Any, device_placement: bool | None) -> None:
         if not isinstance(loader, cls):
-            loader._unprepared = loader._batches, loader.sampler.given_place, loader.sampler.remainder
+            loader._given = loader.sampler.given_place, loader.sampler.remainder
             loader.__class__ = cls
-        elif loader._accelerator is accelerator:
+        elif loader in accelerator._dataloaders:
             return
         loader._adopt_settings(accelerator, device_placement)
 
     def _adopt_settings(self, accelerator: Any, device_placement: bool | None) -> None:
-        batches, (rank, world_size), remainder = self._unprepared
+        (rank, world_size), remainder = self._given
         self._place = rank_and_world_size(rank, world_size, found=_data_parallel_place(accelerator))
-        self._rank_batch_size, n_spare = divmod(batches.batch_size, self._place[1] if accelerator.split_batches else 1)
+        self._rank_batch_size, n_spare = divmod(
+            self._given_batch_size, self._place[1] if accelerator.split_batches else 1
+        )
         if n_spare:
             raise UsageError(
                 f"with split_batches, batch_size is that of all {self._place[1]} processes together, "
-                f"and {batches.batch_size} cannot be divided between them"
+                f"and {self._given_batch_size} cannot be divided between them"
             )
-        self._accelerator, self.gradient_state = accelerator, accelerator.gradient_state
+        self.gradient_state = accelerator.gradient_state
         places_batches = accelerator.device_placement if device_placement is None else device_placement
         self.device = accelerator.device if places_batches else None
-        self._non_blocking, self._drop_last = accelerator.non_blocking, batches.drop_last
+        self._non_blocking, self._drop_last = accelerator.non_blocking, self._batches.drop_last
         self._evaluator = None
         self.sampler.remainder = "exact" if remainder == "pad" and not accelerator.even_batches else remainder
         if self.sampler.shuffle:
             self.sampler.given_place = self._place
-            self._use(PaddedLast(self.sampler, self._rank_batch_size, batches.drop_last))
+            self._use(PaddedLast(self.sampler, self._rank_batch_size, self._drop_last))
         else:
             self.sampler.given_place = (0, 1)
-            self._use(InTurn(self.sampler, self._rank_batch_size, batches.drop_last, self._place))
+            self._use(InTurn(self.sampler, self._rank_batch_size, self._drop_last, self._place))
 
     def _use(self, batches: Batches) -> None:
         self._batches, self._iterator = batches, None  # Persistent workers would hold on to the old batch sampler.
@@ -127,12 +130,12 @@ class PreparedLoader(Loader, DataLoaderShard):  # type: ignore[misc]
         if self._was_saved_at_end and n_skipped >= len(self):
             return
         if trainer := calling_trainer():
-            check_resumed_place(trainer, wrapper.iteration + n_skipped / len(self))
-        self.set_epoch(wrapper.iteration)
+            check_resumed_place(trainer, self.iteration + n_skipped / len(self))
+        self.set_epoch(self.iteration)
         sampler, step = self.sampler, self._batches.batch_size
         sampler.settle_rank()
         if not sampler.position.earlier:  # Under another world size, only the loaded state knows what is left.
-            sampler.move_to(sampler.position.at_start_of(wrapper.iteration).advanced(n_skipped * step))
+            sampler.move_to(sampler.position.at_start_of(self.epoch).advanced(n_skipped * step))
         n_left, wrapper.remainder = self._batches.n_left(), self._n_real_in_last_step()
         for batch in islice(self._begin_pass(), n_left):
             # The wrapper holds each batch back until it has asked for the next.
@@ -177,14 +180,13 @@ class _Skippable:
         )
 
     def _enter_wrapper(self, epoch: int) -> None:
-        frame = caller()
-        wrapper = frame.f_locals.get("self") if frame else None
-        if not isinstance(wrapper, DataLoaderShard):
+        wrapper = iterating_wrapper()
+        if wrapper is None:  # The user or the Trainer has chosen the epoch. A wrapper would only count its own passes.
             self._loader.set_epoch(epoch)
         elif not isinstance(wrapper.base_dataloader, _Redirected):
-            wrapper.base_dataloader = _Redirected(
-                wrapper.base_dataloader, partial(self._loader._skipping_pass, wrapper)
-            )
+            # The reference is weak, since a cycle would keep the loader's workers alive.
+            begin_pass = partial(self._loader._skipping_pass, weakref.proxy(wrapper))
+            wrapper.base_dataloader = _Redirected(wrapper.base_dataloader, begin_pass)
 
 
 class _Redirected(DataLoader[Any]):
@@ -199,10 +201,11 @@ class _Redirected(DataLoader[Any]):
 
 def _data_parallel_place(accelerator: Any) -> tuple[int, int]:
     """How Accelerate would divide any other loader. Processes that hold parts of one model have the same rank."""
+    mesh = accelerator._prepare_device_mesh() if hasattr(accelerator, "_prepare_device_mesh") else None
     probe = prepare_data_loader(
         DataLoader([0]),  # type: ignore[arg-type]
         num_processes=accelerator.num_processes,
         process_index=accelerator.process_index,
-        torch_device_mesh=accelerator._prepare_device_mesh(),
+        **({} if mesh is None else {"torch_device_mesh": mesh}),
     )
     return getattr(probe.batch_sampler, "process_index", 0), getattr(probe.batch_sampler, "num_processes", 1)

@@ -7,6 +7,7 @@ stack for the framework's own object. That imports nothing, and leaves every oth
 import inspect
 import sys
 from collections.abc import Iterator
+from itertools import takewhile
 from types import FrameType
 from typing import Any
 
@@ -48,6 +49,12 @@ def calling_trainer() -> Any:
     frame = next((frame for frame in frames() if module_of(frame) != "accelerate.data_loader"), None)
     owner = frame.f_locals.get("self") if frame else None
     return owner if isinstance(owner, trainer_class) else None
+
+
+def iterating_wrapper() -> Any:
+    """Accelerate's wrapper of a loader, if it is calling as it begins a pass."""
+    calls = takewhile(lambda frame: module_of(frame) == "accelerate.data_loader", frames())
+    return next((frame.f_locals["self"] for frame in calls if frame.f_code.co_name == "__iter__"), None)
 
 
 def refuse_accelerate_wrapper() -> None:

@@ -5,7 +5,6 @@ samples. So padding must come after every real sample of that step.
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
@@ -15,17 +14,19 @@ from wdsproc.loader.epochs.sampler import Batches, EpochSampler
 
 
 class PaddedLast(Batches):
-    """Each rank has its own stretch of shards, as without Accelerate, but the last step is divided anew."""
+    """Each rank has its own stretch of shards, as without Accelerate, but the padding moves to the last ranks."""
 
     def _rows(self, position: Position, rank: int) -> Iterator[np.ndarray]:
         world_size, remainder, taken = position.shares
         n_divided = position.n_divided
         n_rows = share_size(n_divided, rank, world_size, remainder)
+        n_unpadded = n_divided % world_size or world_size  # The first ranks have no padding.
         for rows in super()._rows(position, rank):
-            if remainder == "pad" and n_divided % world_size and taken + len(rows) == n_rows:
-                unpadded = replace(position, shares=position.shares._replace(remainder="exact", taken=taken))
-                step = np.concatenate([block for other in range(world_size) for block in unpadded.addresses(other)])
-                rows = _padded_part(step, rank, len(rows))
+            if remainder == "pad" and rank >= n_unpadded and taken + len(rows) == n_rows:
+                last_step = position.advanced(taken - position.shares.taken)
+                padded = [np.concatenate(list(last_step.addresses(other))) for other in range(n_unpadded, world_size)]
+                step = np.concatenate([batch[:-1] for batch in padded] + [batch[-1:] for batch in padded])
+                rows = np.split(step, len(padded))[rank - n_unpadded]
             taken += len(rows)
             yield rows
 
@@ -54,12 +55,7 @@ class InTurn(Batches):
         for step in super()._rows(position, rank):
             start, stop = share_bounds(len(step), self._rank, self._world_size, self._remainder)
             if self._remainder == "pad":
-                n_padded = self.batch_size if self._fill else len(step)
-                yield _padded_part(step, self._rank, -(-n_padded // self._world_size))
+                size = -(-(self.batch_size if self._fill else len(step)) // self._world_size)
+                yield step[np.arange(self._rank * size, (self._rank + 1) * size) % len(step)]
             elif start < stop:
                 yield step[start:stop]
-
-
-def _padded_part(step: np.ndarray, rank: int, size: int) -> np.ndarray:
-    """A rank's rows of a step, which is repeated where it runs out."""
-    return step[np.arange(rank * size, (rank + 1) * size) % len(step)]

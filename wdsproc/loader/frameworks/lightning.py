@@ -8,7 +8,10 @@ with its first batch, and on resuming we make Lightning's counters and the loade
 import sys
 from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from itertools import islice
+from typing import TYPE_CHECKING, Any, cast
+
+from torch.utils.data import DataLoader
 
 from wdsproc.errors import UsageError
 from wdsproc.loader.frameworks.callers import caller, frames, module_of
@@ -34,13 +37,16 @@ def data_parallel_place() -> tuple[int, int] | None:
 
 def handle_set_epoch(sampler: "EpochSampler") -> bool:
     """Act on a `set_epoch` whose number is not to be trusted, and say whether this was one."""
-    source, second = [*map(module_of, frames()), "", ""][:2]
-    if not source.startswith("lightning"):
+    callers = [module_of(frame) for frame in islice(frames(), 2)]
+    if not callers or not callers[0].startswith("lightning"):
         return False
-    if second.endswith(".loops.fit_loop"):
-        _start_epoch(_running_trainer().fit_loop, sampler)
-        return True
-    return second in _FABRIC_WRAPPERS  # Fabric counts passes from 0, also after a state was loaded.
+    if callers[-1].endswith(".loops.fit_loop"):
+        fit_loop = _running_trainer().fit_loop
+        for loader in fit_loop._combined_loader.flattened:
+            if isinstance(loader, DataLoader) and loader.sampler is sampler:
+                _start_epoch(fit_loop, cast("Loader", loader))
+                return True
+    return callers[-1] in _FABRIC_WRAPPERS  # Fabric counts passes from 0, also after a state was loaded.
 
 
 def training_pass(loader: "Loader") -> Iterator[Any] | None:
@@ -49,14 +55,12 @@ def training_pass(loader: "Loader") -> Iterator[Any] | None:
     if trainer is None or not trainer.training or loader not in trainer.fit_loop._combined_loader.flattened:
         return None
     fit_loop = trainer.fit_loop
-    if not hasattr(fit_loop, "update_restart_stage"):
-        if trainer.ckpt_path:
-            raise UsageError("resuming with a wdsproc loader needs Lightning 2.5 or newer: pip install -U lightning")
-    elif fit_loop._loaded_from_state_dict:
-        if fit_loop._data_fetcher.iterator is None:  # Lightning has only now set up its loaders.
+    if trainer.ckpt_path and not hasattr(fit_loop, "update_restart_stage"):
+        raise UsageError("resuming with a wdsproc loader needs Lightning 2.5 or newer: pip install -U lightning")
+    if fit_loop._data_fetcher.iterator is None:  # Lightning is setting up its loaders.
+        if getattr(fit_loop, "_loaded_from_state_dict", False):
             _resume(fit_loop, loader)
-    elif not fit_loop.epoch_progress.total.ready:
-        # Reading `estimated_stepping_batches` sets the loaders up before the checkpoint is restored.
+        # A checkpoint is restored only later if the model reads `estimated_stepping_batches`.
         fit_loop.load_state_dict = partial(_restore_and_resume, fit_loop, loader)
     return _training_batches(fit_loop, loader)
 
@@ -93,11 +97,10 @@ def _training_batches(fit_loop: Any, loader: "Loader") -> Iterator[Any]:
     yield from loader._begin_pass()
 
 
-def _start_epoch(fit_loop: Any, sampler: "EpochSampler") -> None:
+def _start_epoch(fit_loop: Any, loader: "Loader") -> None:
     """Choose where the epoch's pass begins. Looking at a batch meanwhile does not change the choice."""
-    loader = next(it for it in fit_loop._combined_loader.flattened if getattr(it, "sampler", None) is sampler)
-    vars(fit_loop).pop("load_state_dict", None)  # No checkpoint has come.
-    progress = fit_loop.epoch_loop.batch_progress
+    vars(fit_loop).pop("load_state_dict", None)  # No checkpoint can come any more.
+    sampler, progress = loader.sampler, fit_loop.epoch_loop.batch_progress
     if sampler.chosen and not progress.total.ready:  # The user has set an epoch or loaded a state before `fit`.
         sampler.first_epoch = sampler.chosen.order.epoch
     elif sampler.chosen and fit_loop.restarting and progress.current.ready and not progress.is_last_batch:

@@ -16,8 +16,8 @@ def accept_loaders(trainer: Any) -> None:
     """Let a Hugging Face `Trainer` take the result of `make_loader` wherever it takes a dataset."""
     if isinstance(trainer.train_dataset, Loader):
         _check_collator(trainer, trainer.train_dataset)
-        # The Trainer reports its speed from this.
-        trainer._train_batch_size = trainer.args.per_device_train_batch_size = _batch_size(trainer.train_dataset)
+        trainer.args.per_device_train_batch_size = _per_device(trainer, trainer.train_dataset)
+        trainer._train_batch_size = trainer.args.train_batch_size  # The Trainer reports its speed from this.
     trainer._get_dataloader = partial(_get_dataloader, trainer, trainer._get_dataloader)
     trainer._accepts_wdsproc_loaders = True
 
@@ -27,13 +27,14 @@ def _get_dataloader(trainer: Any, original: Callable[..., Any], dataset: Any, *a
         return original(dataset, *args, **options)
     _check_collator(trainer, dataset)
     if not options.get("is_training"):
-        trainer.args.per_device_eval_batch_size = _batch_size(dataset)
+        trainer.args.per_device_eval_batch_size = _per_device(trainer, dataset)
     return trainer.accelerator.prepare_data_loader(dataset)
 
 
-def _batch_size(loader: Any) -> int:
-    """As it was given to `make_loader`."""
-    return int(getattr(loader, "_unprepared", [loader._batches])[0].batch_size)
+def _per_device(trainer: Any, loader: Loader) -> int:
+    """A single process divides each batch between all its GPUs."""
+    n_devices: int = max(1, trainer.args.n_gpu)
+    return -(-loader._given_batch_size // n_devices)
 
 
 def _check_collator(trainer: Any, loader: Loader) -> None:
