@@ -34,6 +34,10 @@ class EpochOrder:
     shuffle: bool
     mix: int  # Shards that a rank reads at a time.
 
+    def size_after(self, earlier: Sequence[RankShares]) -> int:
+        """The samples that these earlier divisions of the epoch have left."""
+        return self._pool_after(earlier).size
+
     def addresses(self, rank: int, shares: RankShares, earlier: Sequence[RankShares] = ()) -> Iterator[np.ndarray]:
         """Rows of shard and position: what this rank has yet to take, after the earlier divisions of this epoch."""
         pool = self._pool_after(earlier)
@@ -46,10 +50,6 @@ class EpochOrder:
         if shares.taken <= stop - start < share_size(pool.size, rank, shares.world_size, shares.remainder):
             repeated = start % pool.size
             yield self._interleaved(pool.cut(repeated, repeated + 1))
-
-    def size_after(self, earlier: Sequence[RankShares]) -> int:
-        """The samples that these earlier divisions of the epoch have left."""
-        return self._pool_after(earlier).size
 
     def _pool_after(self, earlier: Sequence[RankShares]) -> "_Pool":
         pool = _Pool(self._whole_epoch())
