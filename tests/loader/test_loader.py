@@ -219,6 +219,20 @@ def test_the_rank_is_settled_when_a_pass_begins(dataset, monkeypatch):
     assert keys(early) == expected and keys(resumed) == expected[1:]
 
 
+def assert_batches(loader, expected):
+    assert keys(loader) == expected
+
+
+@pytest.mark.slow
+def test_a_loader_reaches_a_spawned_process_as_under_ddp_spawn(dataset):
+    loader, twin = make_loader(dataset, 3, 1), make_loader(dataset, 3, 0)
+    assert keys(loader) == keys(twin)
+    process = torch.multiprocessing.get_context("spawn").Process(target=assert_batches, args=(loader, keys(twin)))
+    process.start()
+    process.join()
+    assert process.exitcode == 0
+
+
 def test_a_released_state_goes_on_with_the_same_batches(tmp_path):
     """The state and the batches are those of the first release, after a change from three ranks to two."""
     dataset = ShardDataset(write_numbered(tmp_path, [10, 3, 7, 5]), ["x.npy"])

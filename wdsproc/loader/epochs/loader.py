@@ -88,6 +88,15 @@ class Loader(DataLoader[Any]):
     def _is_accelerate_prepared(self, _: bool) -> None:
         """Accelerate sets it afterwards, but each new `Accelerator` has to ask again."""
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy starts workers of its own. A generator goes as its seed, or a spawned process could not load it."""
+        seed = None if self.generator is None else self.generator.initial_seed()
+        return vars(self) | {"_iterator": None, "generator": seed}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        seed = state["generator"]
+        vars(self).update(state, generator=None if seed is None else torch.Generator().manual_seed(seed))
+
     def __getitems__(self, _: Any) -> NoReturn:
         raise UsageError(
             "a loader was given in place of a dataset. For Hugging Face's Trainer to take it, "
