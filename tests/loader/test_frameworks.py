@@ -14,6 +14,7 @@ from itertools import islice
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 from helpers import ROOT, write_numbered
 from wdsproc import ShardDataset, make_loader
@@ -22,6 +23,8 @@ pytestmark = pytest.mark.slow
 
 JOBS = Path(__file__).with_name("jobs")
 EVERY_SAMPLE = list(range(25))
+TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+TORCHRUN += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
 
 
 def launch(script, folder, world_size, launcher=()):
@@ -41,18 +44,21 @@ class Runs:
     """What each rank saw under a framework. A script is run when its results are first needed."""
 
     def __init__(self, folder):
-        self.folder, self.launched = folder, set()
-        self.dataset = ShardDataset(write_numbered(folder / "data", [10, 3, 7, 5]), ["x.npy"], transform=with_noise)
+        self.folder = folder
+        with FileLock(folder / "data.lock"):
+            if not (folder / "data").exists():
+                write_numbered(folder / "data", [10, 3, 7, 5])
+        self.dataset = ShardDataset(folder / "data", ["x.npy"], transform=with_noise)
 
     def of(self, framework, world_size):
         script = "under_lightning.py" if framework == "lightning" else "under_accelerate.py"
-        if (script, world_size) not in self.launched:
-            self.launched.add((script, world_size))
-            if (framework, world_size) == ("lightning", 2):
-                self.of(framework, 1)  # It resumes one of these checkpoints.
-            torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-            torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-            launch(script, self.folder, world_size, torchrun if framework != "lightning" and world_size > 1 else ())
+        if (framework, world_size) == ("lightning", 2):
+            self.of(framework, 1)  # It resumes one of these checkpoints.
+        launched = self.folder / f"{script}-{world_size}.launched"
+        with FileLock(launched.with_suffix(".lock")):
+            if not launched.exists():
+                launched.touch()
+                launch(script, self.folder, world_size, TORCHRUN if framework != "lightning" and world_size > 1 else ())
         paths = [self.folder / f"{framework}-{world_size}-{rank}.json" for rank in range(world_size)]
         return [json.loads(path.read_text()) for path in paths]
 
@@ -89,7 +95,11 @@ def assert_each_once(seen, n_repeated):
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    return Runs(tmp_path_factory.mktemp("frameworks"))
+    """pytest-xdist's workers share the folder, so that no script runs twice."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "frameworks"
+    folder.mkdir(exist_ok=True)
+    return Runs(folder)
 
 
 @pytest.fixture(params=[1, 2], ids=["one process", "two processes"])
@@ -145,6 +155,7 @@ def test_lightning_and_fabric_keep_a_state_that_the_user_loaded(runs, world):
     for rank, results in enumerate(runs.of("lightning", world)):
         assert without_counters(results["own state"]) == results["fabric"]
         assert results["fabric"] == joined(runs.bare(rank, world, epochs=(1, 2)))[1:]
+        assert without_counters(results["after a short epoch"]) == joined(runs.bare(rank, world, epochs=(1, 2)))
 
 
 def test_lightning_overfits_on_the_same_batches(runs, world):
@@ -220,5 +231,5 @@ def test_trainer_refuses_what_would_be_wrong_and_names_the_line(runs, world):
     for results in ranks:
         assert "wdsproc.accept_loaders(trainer)" in results["no line"]
         assert "collate_fn=collator" in results["collator"]
-        assert "ignore_data_skip=True" in results["changed"]
+        assert ["ignore_data_skip=True" in message for message in results["changed"]] == [True, True]
     assert_each_once(numbers(joined(results["epoch again"] for results in ranks)), n_repeated=world - 1)

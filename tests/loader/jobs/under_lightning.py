@@ -56,13 +56,13 @@ class Model(lightning.LightningModule):
 
 
 class Saver(lightning.Callback):
-    """Saves in each hook where people do, around the second epoch, and notes how many batches came before."""
+    """Saves in each hook where people do, around one epoch, and notes how many batches came before."""
 
-    def __init__(self):
-        self.saved = {}
+    def __init__(self, epoch=1):
+        self.epoch, self.saved = epoch, {}
 
     def save(self, trainer, name):
-        if trainer.current_epoch == 1 or name == "last batch":
+        if trainer.current_epoch == self.epoch or name == "last batch":
             name = f"{name} of epoch {trainer.current_epoch}"
             trainer.save_checkpoint(CHECKPOINTS / name)
             self.saved[name] = len(trainer.lightning_module.seen)
@@ -144,10 +144,10 @@ def stopped_and_resumed(n_batches):
     return runs
 
 
-def with_state():
+def with_state(epoch=1):
     """A state that the user has loaded, with no checkpoint of Lightning's."""
     resumed = loader()
-    resumed.set_epoch(1)
+    resumed.set_epoch(epoch)
     next(iter(resumed))
     resumed.load_state_dict(resumed.state_dict())
     return resumed
@@ -201,6 +201,8 @@ SETUPS = {
 results = {"setups": {name: from_every_checkpoint(**setup) for name, setup in SETUPS.items()}}
 results["stops"] = {n: stopped_and_resumed(n) for n in (2, N_BATCHES, 2 * N_BATCHES - 1, 2 * N_BATCHES + 2)}
 results["own state"] = fit(data=with_state, max_epochs=2).seen
+fit(Saver(epoch=0), data=lambda: with_state(epoch=0), max_epochs=1)
+results["after a short epoch"] = fit(checkpoint="end of epoch 0").seen
 results["overfit"] = fit(overfit_batches=2, limit_val_batches=0).seen
 results["after lr_find"] = after_lr_find()
 results["evaluations"] = evaluations()

@@ -100,6 +100,9 @@ def results():
     found["no line"] = refusal(lambda: train(accepts=False))
     found["collator"] = refusal(lambda: make_trainer(collator=lambda samples: samples))
     train(stop_at=2)
-    found["changed"] = refusal(lambda: train(2, data={"batch_size": 2}))
+    found["changed"] = [
+        refusal(lambda: train(2, data={"batch_size": 2})),
+        refusal(lambda: train(2, data={"batch_size": 14 // WORLD_SIZE})),  # Two steps now look like a whole epoch.
+    ]
     found["epoch again"] = train(2, data={"batch_size": 2}, ignore_data_skip=True)[: len(loader(2))]
     return found

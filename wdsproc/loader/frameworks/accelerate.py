@@ -20,9 +20,9 @@ from wdsproc.errors import UsageError
 from wdsproc.loader.epochs.loader import Loader
 from wdsproc.loader.epochs.ranks import rank_and_world_size
 from wdsproc.loader.epochs.sampler import Batches
-from wdsproc.loader.frameworks.callers import calling_trainer, iterating_wrapper
+from wdsproc.loader.frameworks.callers import calling_trainer, is_evaluating, iterating_wrapper
 from wdsproc.loader.frameworks.gathering import InTurn, PaddedLast
-from wdsproc.loader.frameworks.trainer import check_batch_size, check_resumed_place, is_evaluating, model_inputs
+from wdsproc.loader.frameworks.trainer import check_batch_size, check_resumed_place, has_just_resumed, model_inputs
 
 
 class PreparedLoader(Loader, DataLoaderShard):  # type: ignore[misc]
@@ -47,9 +47,8 @@ class PreparedLoader(Loader, DataLoaderShard):  # type: ignore[misc]
     def _adopt_settings(self, accelerator: Any, device_placement: bool | None) -> None:
         (rank, world_size), remainder = self._given
         self._place = rank_and_world_size(rank, world_size, found=_data_parallel_place(accelerator))
-        self._rank_batch_size, n_spare = divmod(
-            self._given_batch_size, self._place[1] if accelerator.split_batches else 1
-        )
+        n_parts = self._place[1] if accelerator.split_batches else 1
+        self._rank_batch_size, n_spare = divmod(self._given_batch_size, n_parts)
         if n_spare:
             raise UsageError(
                 f"with split_batches, batch_size is that of all {self._place[1]} processes together, "
@@ -106,8 +105,11 @@ class PreparedLoader(Loader, DataLoaderShard):  # type: ignore[misc]
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         self._prepare_for_trainer()
         trainer = calling_trainer()
-        loader = self._for_evaluation(trainer) if trainer and is_evaluating() else self
-        return loader._run_pass(trainer)
+        if trainer and is_evaluating():
+            return self._for_evaluation(trainer)._run_pass(trainer)
+        if trainer and has_just_resumed(trainer):
+            check_resumed_place(trainer, self.iteration)
+        return self._run_pass(trainer)
 
     def _run_pass(self, trainer: Any) -> Iterator[Any]:
         self.set_epoch(self.iteration)

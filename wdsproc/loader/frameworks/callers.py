@@ -42,13 +42,21 @@ def calling_accelerator() -> tuple[Any, bool | None] | None:
 
 
 def calling_trainer() -> Any:
-    """The Hugging Face `Trainer` that is calling the loader from one of its methods, or None."""
+    """The Hugging Face `Trainer` that is calling the loader from its training or evaluation loop, or None."""
     trainer_class = getattr(sys.modules.get("transformers.trainer"), "Trainer", None)
     if trainer_class is None:
         return None
     frame = next((frame for frame in frames() if module_of(frame) != "accelerate.data_loader"), None)
-    owner = frame.f_locals.get("self") if frame else None
+    if frame is None or not (module_of(frame).startswith("transformers.") or is_evaluating()):
+        return None
+    owner = frame.f_locals.get("self")
     return owner if isinstance(owner, trainer_class) else None
+
+
+def is_evaluating() -> bool:
+    """Whether the caller is the Trainer's evaluation loop, which subclasses often replace."""
+    frame = caller()
+    return frame is not None and frame.f_code.co_name == "evaluation_loop"
 
 
 def iterating_wrapper() -> Any:

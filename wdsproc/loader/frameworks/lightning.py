@@ -155,7 +155,10 @@ def _agree_on_batch(fit_loop: Any, loader: "Loader", saved: "Position") -> "Posi
         counts.ready = counts.started = counts.processed
     loader.sampler.move_to(saved)
     n_done = counts.processed
-    if len(fit_loop._combined_loader.flattened) == 1 and fit_loop.max_batches == len(loader):
+    is_alone = len(fit_loop._combined_loader.flattened) == 1
+    if is_alone and n_done and not (saved.shares.taken or saved.earlier):  # The loader had run out before the count.
+        n_done, fit_loop.epoch_loop.batch_progress.is_last_batch = fit_loop.max_batches, True
+    elif is_alone and fit_loop.max_batches == len(loader):
         n_done = len(loader) - batches.n_left()
     _count_as_done(fit_loop, n_done)
     return saved

@@ -6,7 +6,6 @@ from typing import Any
 
 from wdsproc.errors import UsageError
 from wdsproc.loader.epochs.loader import Loader
-from wdsproc.loader.frameworks.callers import caller
 from wdsproc.terminal import warn
 
 _DEFAULT_COLLATORS = ("default_data_collator", "DataCollatorWithPadding")
@@ -47,11 +46,6 @@ def _check_collator(trainer: Any, loader: Loader) -> None:
         )
 
 
-def is_evaluating() -> bool:
-    frame = caller()
-    return frame is not None and frame.f_code.co_name == "evaluation_loop"
-
-
 def model_inputs(trainer: Any, batch: Any) -> Any:
     """After `accept_loaders`, fields that the model does not take are left out, as they are from any dataset."""
     is_filtered = getattr(trainer, "_accepts_wdsproc_loaders", False) and trainer.args.remove_unused_columns
@@ -59,6 +53,11 @@ def model_inputs(trainer: Any, batch: Any) -> Any:
         return batch
     trainer._set_signature_columns_if_needed()
     return {name: value for name, value in batch.items() if name in trainer._signature_columns}
+
+
+def has_just_resumed(trainer: Any) -> bool:
+    is_first_pass = 0 < trainer.state.global_step == getattr(trainer, "_initial_global_step", None)
+    return is_first_pass and not trainer.args.ignore_data_skip
 
 
 def check_resumed_place(trainer: Any, epoch: float) -> None:
