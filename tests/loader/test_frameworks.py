@@ -226,6 +226,10 @@ def test_trainer_predicts_in_the_datasets_order_and_weighs_every_sample(runs, wo
         assert results["losses"] == pytest.approx([sum(EVERY_SAMPLE) / 25] * 3)
 
 
+def test_a_finished_trainer_lets_go_of_its_loaders(runs):
+    assert runs.of("trainer", 1)[0]["freed"] == [True, True]
+
+
 def test_trainer_refuses_what_would_be_wrong_and_names_the_line(runs, world):
     ranks = runs.of("trainer", world)
     for results in ranks:

@@ -1,5 +1,8 @@
 """The cases for Hugging Face's Trainer. `under_accelerate.py` runs them, which saves starting more processes."""
 
+import gc
+import weakref
+
 import torch
 import transformers
 from shared import BATCH_SIZE, DATASET, FOLDER, N_EPOCHS, WORLD_SIZE, described, loader, refusal
@@ -81,6 +84,20 @@ def stopped_and_resumed(**setup):
     }
 
 
+def is_freed_at_once():
+    """Left to the garbage collector, each of a loader's workers would take 5 s to stop."""
+    train(stop_at=1)
+    gc.disable()
+    trainer = make_trainer()
+    trainer.train(str(CHECKPOINTS / "checkpoint-1"))
+    trainer.evaluate()
+    loaders = [weakref.ref(trainer.train_dataset), weakref.ref(trainer.eval_dataset)]
+    del trainer
+    freed = [reference() is None for reference in loaders]
+    gc.enable()
+    return freed
+
+
 def results():
     setups = {
         "plain": {},
@@ -97,6 +114,7 @@ def results():
         for options in ({}, {"batch_size": 7, "num_workers": 1, "drop_last": True}, {"remainder": "exact"})
     ]
     found["losses"] = [it.evaluate()["eval_loss"] for it in (trainer, trainer, make_trainer(Subclass))]
+    found["freed"] = is_freed_at_once()
     found["no line"] = refusal(lambda: train(accepts=False))
     found["collator"] = refusal(lambda: make_trainer(collator=lambda samples: samples))
     train(stop_at=2)

@@ -170,7 +170,7 @@ class _Skippable:
         self._loader = loader
         self.batch_size = loader._rank_batch_size
         self.num_processes = loader._place[1]
-        self.sampler = SimpleNamespace(set_epoch=self._enter_wrapper)
+        self.sampler = SimpleNamespace(set_epoch=partial(_enter_wrapper, loader))
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -181,14 +181,15 @@ class _Skippable:
             "prepared loader itself. If you did, this Accelerate is too old: pip install -U accelerate"
         )
 
-    def _enter_wrapper(self, epoch: int) -> None:
-        wrapper = iterating_wrapper()
-        if wrapper is None:  # The user or the Trainer has chosen the epoch. A wrapper would only count its own passes.
-            self._loader.set_epoch(epoch)
-        elif not isinstance(wrapper.base_dataloader, _Redirected):
-            # The reference is weak, since a cycle would keep the loader's workers alive.
-            begin_pass = partial(self._loader._skipping_pass, weakref.proxy(wrapper))
-            wrapper.base_dataloader = _Redirected(wrapper.base_dataloader, begin_pass)
+
+def _enter_wrapper(loader: PreparedLoader, epoch: int) -> None:
+    wrapper = iterating_wrapper()
+    if wrapper is None:  # The user or the Trainer has chosen the epoch. A wrapper would only count its own passes.
+        loader.set_epoch(epoch)
+    elif not isinstance(wrapper.base_dataloader, _Redirected):
+        # The reference is weak, since torch takes 5 s to stop each worker of a loader that was left in a cycle.
+        begin_pass = partial(loader._skipping_pass, weakref.proxy(wrapper))
+        wrapper.base_dataloader = _Redirected(wrapper.base_dataloader, begin_pass)
 
 
 class _Redirected(DataLoader[Any]):

@@ -1,5 +1,6 @@
 """The loader under Hugging Face's Trainer, which drives it through Accelerate. Neither is imported here."""
 
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -17,13 +18,14 @@ def accept_loaders(trainer: Any) -> None:
         _check_collator(trainer, trainer.train_dataset)
         trainer.args.per_device_train_batch_size = _per_device(trainer, trainer.train_dataset)
         trainer._train_batch_size = trainer.args.train_batch_size  # The Trainer reports its speed from this.
-    trainer._get_dataloader = partial(_get_dataloader, trainer, trainer._get_dataloader)
+    trainer._get_dataloader = partial(_get_dataloader, weakref.ref(trainer))  # A cycle would keep workers alive.
     trainer._accepts_wdsproc_loaders = True
 
 
-def _get_dataloader(trainer: Any, original: Callable[..., Any], dataset: Any, *args: Any, **options: Any) -> Any:
+def _get_dataloader(reference: Callable[[], Any], dataset: Any, *args: Any, **options: Any) -> Any:
+    trainer = reference()
     if not isinstance(dataset, Loader):
-        return original(dataset, *args, **options)
+        return type(trainer)._get_dataloader(trainer, dataset, *args, **options)
     _check_collator(trainer, dataset)
     if not options.get("is_training"):
         trainer.args.per_device_eval_batch_size = _per_device(trainer, dataset)
