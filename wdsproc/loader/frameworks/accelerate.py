@@ -28,10 +28,11 @@ from wdsproc.loader.frameworks.trainer import check_batch_size, check_resumed_pl
 class PreparedLoader(Loader, DataLoaderShard):  # type: ignore[misc]
     """Being a `DataLoaderShard`, it keeps its device through `skip_first_batches`."""
 
-    __class__ = property(type)  # type: ignore[assignment]  # DataLoaderShard poses as the loader inside it.
+    __class__ = property(type)  # DataLoaderShard poses as the loader inside it.
     __reduce__ = object.__reduce__
     use_stateful_dataloader = True  # It makes `save_state` and `load_state` include the position.
     rng_types = synchronized_generator = torch_device_mesh = None
+    _rank_batch_size: int
     _evaluator: "PreparedLoader | None" = None
     _was_saved_at_end = False
 
