@@ -241,6 +241,22 @@ def test_a_hash_in_a_caption(caption, tokens):
     assert parse_clip_line(f"{caption}#{tokens}#0.0#1.5")["caption"] == caption
 
 
+def test_a_plain_line_is_a_caption_of_the_whole_clip(tmp_path):
+    lines = ["a person walks.", "holds pose #2, then #3.", "spins#spins/X#1.0#2.0", "cut#cut/X", "cut#cut/X#1.0"]
+    clips = write_source(tmp_path / "clips", {"1": (80, "\n".join(lines))})
+    stream = write_source(tmp_path / "stream", {"seq_1": (80, "sit down\nstand*turn")})
+    cli("pack", "motion", clips, stream, tmp_path / "out")
+    members, report = packed(tmp_path / "out/train")
+    whole = {"start": 0, "end": 0, "history_frames": 0}
+    assert json.loads(members["1.captions.json"]) == [
+        {"caption": "a person walks."} | whole,
+        {"caption": "holds pose #2, then #3."} | whole,
+        {"caption": "spins", "start": 1, "end": 2, "history_frames": 0},
+    ]
+    assert json.loads(members["seq_1.captions.json"]) == [{"caption": "sit down"} | whole]
+    assert [line.rpartition(": ")[2] for line in report["unusable caption lines"]] == [*lines[3:], "stand*turn"]
+
+
 @pytest.mark.slow
 def test_the_demos_clips_follow_their_captions_and_its_tae_is_trained(tmp_path):
     random = np.random.default_rng(0)

@@ -7,6 +7,7 @@ from typing import TypedDict
 from wdsproc.errors import SampleError
 
 _TOKENS = re.compile(r"(#?[^\s#]*/[^\s#]+( +|$))*")  # word/POS word/POS ...
+_NUMBER_SIGN = re.compile(r"(?<!\S)#\d+(?![./]?\w)")  # As in "pose #2", where it parts nothing.
 
 
 class Caption(TypedDict):
@@ -17,7 +18,9 @@ class Caption(TypedDict):
 
 
 def parse_clip_line(line: str) -> Caption:
-    """`caption#tokens#start#end`. The caption is kept exactly, since exports key it by its hash."""
+    """`caption#tokens#start#end`, or plain text. The caption is kept exactly, since exports key it by its hash."""
+    if _is_plain(line):
+        return _of_whole_clip(line)
     *parts, start, end = ["", "", *line.split("#")]
     if len(parts := parts[2:]) < 2:
         raise SampleError("it is not caption#tokens#start#end")
@@ -29,7 +32,9 @@ def parse_clip_line(line: str) -> Caption:
 
 
 def parse_stream_line(line: str) -> Caption:
-    """`A*B#n`: the caption is B's, and the first n frames, which show A, are history."""
+    """`A*B#n`: the caption is B's, and the first n frames, which show A, are history. It may also be plain text."""
+    if _is_plain(line) and "*" not in line:
+        return _of_whole_clip(line)
     _, star, rest = line.partition("*")
     caption, history = rest.partition("#")[0], rest.rpartition("#")[2].strip()
     if not (star and "#" in rest and history.isdecimal()):
@@ -37,6 +42,15 @@ def parse_stream_line(line: str) -> Caption:
     if not caption:
         raise SampleError("its second caption is empty")
     return Caption(caption=caption, start=0.0, end=0.0, history_frames=int(history))
+
+
+def _is_plain(line: str) -> bool:
+    """A line with only some of its `#` parts is not plain but damaged, and its tokens must not become a caption."""
+    return "#" not in _NUMBER_SIGN.sub("", line)
+
+
+def _of_whole_clip(text: str) -> Caption:
+    return Caption(caption=text, start=0.0, end=0.0, history_frames=0)
 
 
 def _seconds(text: str) -> float:
