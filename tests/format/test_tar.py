@@ -141,6 +141,19 @@ def test_sparse_files_and_dangling_links_are_refused(tmp_path):
         samples_of(tar_bytes([special("b.txt", tarfile.LNKTYPE, "a.txt")]))
 
 
+def test_the_advice_on_a_sparse_member_of_bsdtars_works(tmp_path):
+    info = tarfile.TarInfo("GNUSparseFile.0/a.bin")
+    records = {"major": "1", "minor": "0", "name": "a.bin", "realsize": "4096"}
+    info.pax_headers = {f"GNU.sparse.{keyword}": value for keyword, value in records.items()}
+    path = write_tar(tmp_path / "s.tar", [(info, b"2\n0\n512\n4096\n0\n".ljust(512, b"\0") + b"x" * 512)])
+    with pytest.raises(ShardError, match=r"^a\.bin is stored as a sparse file.*bsdtar --no-read-sparse") as refusal:
+        samples_of(path.read_bytes())
+    subprocess.check_call(["tar", "-xf", path], cwd=tmp_path)
+    advised = str(refusal.value).split("`")[1].split()
+    repacked = subprocess.check_output([*advised, "-cf-", "a.bin"], cwd=tmp_path)
+    assert samples_of(repacked) == [("a", [("bin", b"x" * 512 + bytes(3584))])]
+
+
 @pytest.mark.parametrize("format", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
 def test_a_member_over_eight_gigabytes(tmp_path, format):
     huge = tarfile.TarInfo("a.bin")

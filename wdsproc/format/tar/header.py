@@ -17,7 +17,6 @@ _PAX_GLOBAL, _LONG_LINK, _SPARSE = b"g", b"K", b"S"
 _EXTENSIONS = (PAX, b"X", _PAX_GLOBAL, LONG_NAME, _LONG_LINK)
 _WITHOUT_DATA = (HARD_LINK, b"2", b"3", b"4", FOLDER, b"6")
 _LARGEST_SIZE = 1 << 56
-_SPARSE_MESSAGE = "it holds a sparse file. Pack it again without tar's --sparse"
 
 
 class Entry(NamedTuple):
@@ -61,10 +60,10 @@ def read_entry(source: Source, position: int) -> Entry | None:
         else:
             extended.update(_pax_records(payload, position))
 
-    if kind == _SPARSE:
-        raise ShardError(_SPARSE_MESSAGE)
     prefix = _text(block[345:500]) if block[257:263] == b"ustar\0" else b""
     name = extended.get(b"path") or (prefix and prefix + b"/") + _text(block[:100])
+    if kind == _SPARSE or any(keyword.startswith(b"GNU.sparse.") for keyword in extended):
+        raise _sparse_member(extended.get(b"GNU.sparse.name", name))
     if kind in (b"\0", b"7"):
         kind = FOLDER if name.endswith(b"/") else FILE
     size = 0 if kind in _WITHOUT_DATA else int(extended.get(b"size", size))
@@ -85,6 +84,15 @@ def damaged_header(source: Source, position: int) -> ShardError:
     if beginning := source.read(0, 24):
         return ShardError(f"this is not a tar file, or its first header is damaged: it starts with {beginning!r}")
     return ShardError("the file is empty (0 bytes). Copy or download it again")
+
+
+def _sparse_member(name: bytes) -> ShardError:
+    """Its bytes are not one range of the tar. GNU tar writes such a member on request, and bsdtar by default."""
+    return ShardError(
+        f"{name.decode(errors='replace')} is stored as a sparse file. Unpack the shard, and pack it again with "
+        "`tar --format=ustar`, which fits both GNU tar and bsdtar (the tar of macOS). If a name is too long or a file "
+        "too large for ustar, give bsdtar --no-read-sparse, or leave out GNU tar's --sparse"
+    )
 
 
 def _read(source: Source, position: int, size: int) -> bytes:
@@ -132,8 +140,6 @@ def _pax_records(payload: bytes, end: int) -> dict[bytes, bytes]:
         bad_size = keyword == b"size" and not (value.isdigit() and len(value) < 17)
         if not equals or payload[length - 1 : length] != b"\n" or bad_size:
             raise ShardError(f"the PAX header before byte {end:,} is damaged")
-        if keyword.startswith(b"GNU.sparse."):
-            raise ShardError(_SPARSE_MESSAGE)
         records[keyword] = _text(value)
         payload = payload[length:]
     return records
