@@ -1,30 +1,35 @@
 """Remote shards, on a web server of our own that misbehaves on demand. `local://` stands for a writable store."""
 
+import base64
 import json
+import os
 import re
-import threading
+import time
 from collections import Counter
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote
+from email.utils import formatdate
+from urllib.parse import unquote, urlsplit
 
 import numpy as np
 import pytest
 
 from helpers import Job, cli, counting, npy, numbered, write_numbered, write_tar
+from loopback import QuietHandler, record_pauses, serving
 from wdsproc import RunFailed, ShardDataset, ShardError, UsageError, make_loader
 from wdsproc.errors import redact
-from wdsproc.format.storage import remote
+from wdsproc.format.storage import limits, remote
 
 DOUBLE = {"a": counting("Scale", tag="a")}
 SECRET = "Signature=s3cr%2Ft"
 
 
-class Handler(BaseHTTPRequestHandler):
+class Handler(QuietHandler):
     def do_GET(self):
         site, (name, _, query) = self.server, self.path.partition("?")
         path, is_get = site.root / unquote(name[1:]), self.command == "GET"
         site.requests.append((self.command, name, self.headers["Range"]))
         fault = site.faults.pop(0) if site.faults and is_get and name.endswith(".tar") else None
+        if isinstance(fault, dict):
+            return self.reply(429, headers=fault)
         if query != site.query or not path.is_file() or isinstance(fault, int):
             return self.send_error(fault or (403 if query != site.query else 404))
         data, span = path.read_bytes(), re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
@@ -33,24 +38,38 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(data) // 2 if fault == "short" else len(data)))
         self.send_header("ETag", f'"{path.stat().st_mtime_ns}"')
         self.end_headers()
-        return self.wfile.write(data[: len(data) // 2] if fault else data * is_get)
+        if fault == "slow":
+            for piece in np.array_split(np.frombuffer(data, np.uint8), 30):
+                self.wfile.write(piece.tobytes())
+                time.sleep(0.05)
+            return None
+        self.wfile.write(data[: len(data) // 2] if fault else data * is_get)
+        return site.is_closing.wait() if fault == "stall" else None
 
     do_HEAD = do_GET
 
-    def log_message(self, *_):
-        pass
+
+class Proxy(Handler):
+    """It answers with the site's files itself, and notes what it was asked for."""
+
+    def do_GET(self):
+        self.server.asked.append((self.path, self.headers["Proxy-Authorization"]))
+        self.path = urlsplit(self.path).path
+        super().do_GET()
+
+    do_HEAD = do_GET
+
+    def do_CONNECT(self):
+        self.server.asked.append((self.path, self.headers["Proxy-Authorization"]))
+        self.reply(407)
 
 
 @pytest.fixture
-def site(job):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.socket.listen(64)
-    vars(server).update(root=job.folder, requests=[], faults=[], query="", has_ranges=True)
-    server.url = f"http://127.0.0.1:{server.server_port}"
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    yield server
-    server.shutdown()
-    server.server_close()
+def site(job, monkeypatch):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    with serving(Handler, root=job.folder, requests=[], faults=[], query="", has_ranges=True) as server:
+        yield server
 
 
 def test_a_signed_input_with_passing_faults(job, site, tmp_path_factory):
@@ -84,6 +103,57 @@ def test_a_download_that_stays_short_fails_its_shard(job, site, monkeypatch):
     site.faults = []
     with pytest.raises(UsageError, match=r"no shard matches .*s1\.tar"):
         job.write(DOUBLE, input=f"{site.url}/raw/s{{0..1}}.tar?{SECRET}").run()
+
+
+def test_the_proxy_variables(job, site, monkeypatch):
+    write_numbered(job.raw, [3])
+    address = f"{site.url}/raw/s0.tar"
+    with serving(Proxy, root=job.folder, requests=[], faults=[], query="", has_ranges=True, asked=[]) as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url.replace("://", "://me:s3cret@"))
+        assert job.write(DOUBLE, input=address).run().n_out == 3
+        login = "Basic " + base64.b64encode(b"me:s3cret").decode()
+        assert (address, login) in proxy.asked and not site.requests
+
+        proxy.asked.clear()
+        monkeypatch.setenv("HTTPS_PROXY", os.environ["http_proxy"])
+        with pytest.raises(OSError, match="407") as refusal:
+            remote.read(address.replace("http:", "https:"))
+        assert proxy.asked == [(f"127.0.0.1:{site.server_port}", login)] and "s3cret" not in str(refusal.value)
+
+        proxy.asked.clear()
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        assert ShardDataset(address)[2]["txt"] == "sample 2"
+        assert site.requests and not proxy.asked
+
+
+def test_a_stall_is_named_and_retried_before_any_worker_starts(job, site, monkeypatch, capsys):
+    write_numbered(job.raw, [3])
+    monkeypatch.setattr(limits.READ_TIMEOUT, "value", 1)
+    record_pauses(monkeypatch)
+    site.faults = ["stall"]
+    assert job.write(DOUBLE, input=f"{site.url}/raw/s0.tar").run(dry_run=True).n_pending == {job.out: 1}
+    assert "s0.tar: the server sent nothing for 1 s (WDSPROC_READ_TIMEOUT). Trying again" in capsys.readouterr().err
+
+
+def test_a_slow_download_may_take_longer_than_the_read_timeout(job, site, monkeypatch):
+    write_numbered(job.raw, [3])
+    monkeypatch.setattr(limits.READ_TIMEOUT, "value", 1)
+    site.faults = ["slow"]
+    assert remote.read(f"{site.url}/raw/s0.tar") == (job.raw / "s0.tar").read_bytes()
+    assert len(site.requests) == 1
+
+
+def test_retry_after_is_respected(job, site, monkeypatch, capsys):
+    write_numbered(job.raw, [3])
+    pauses, address = record_pauses(monkeypatch), f"{site.url}/raw/s0.tar"
+    site.faults = [{"Retry-After": it} for it in ("120", formatdate(time.time() + 600, usegmt=True), "soon")]
+    assert remote.read(address) == (job.raw / "s0.tar").read_bytes()
+    assert 120 < pauses[0] < 121 and 500 < pauses[1] < 602 and pauses[2] < 3
+    assert "rate limit is reached for the next 120.0 s (429 Too Many Requests)" in capsys.readouterr().err
+    site.faults = [{"Retry-After": "7200"}]
+    with pytest.raises(OSError, match="rate limit is reached for the next 2:00:00"):
+        remote.read(address)
+    assert len(pauses) == 3
 
 
 def test_the_loader_reads_merged_ranges(job, site):

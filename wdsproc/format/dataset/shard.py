@@ -52,7 +52,7 @@ class OpenShard:
             self._stored = SpooledSource(chunks, scratch)
         else:
             self._stored = FileSource(local_copy(location))
-        self.stamp = location.stamp if self._is_download else self._current_stamp()
+        self.stamp = self._local_stamp()
         self._hashing = HashingSource(self._stored)
         self.source = self._stored
         beginning = self._stored.read(0, 10)
@@ -75,12 +75,15 @@ class OpenShard:
         return self._hashing.digest()
 
     def check_unchanged(self) -> None:
-        if self._current_stamp() != self.stamp:
+        if self._is_download:
+            is_unchanged = remote.has_stamp(self.location.address, self.stamp)
+        else:
+            is_unchanged = self._local_stamp() == self.stamp
+        if not is_unchanged:
             raise ShardError("the file changed while it was being read")
 
-    def _current_stamp(self) -> Stamp:
-        if self._is_download:
-            return remote.stat(self.location.address) or Stamp(-1, 0)
+    def _local_stamp(self) -> Stamp:
+        """What a local file has now. For any other shard, it is the stamp that was listed."""
         if isinstance(self._stored, FileSource) and not is_remote(self.location.address):
             return self._stored.stamp()
         return self.location.stamp

@@ -32,6 +32,10 @@ def is_http(address: str) -> bool:
     return _HTTP.match(address) is not None
 
 
+def is_hub(address: str) -> bool:
+    return address.removeprefix(CACHED).startswith("hf://")
+
+
 def local_path(address: Address, base: Path = Path()) -> Path:
     """An address that must be on this machine, made absolute."""
     text = os.fspath(address)

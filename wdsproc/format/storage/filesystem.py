@@ -153,7 +153,7 @@ class _Remote(Folder):
                     system.makedirs(folder.rpartition("/")[0], exist_ok=True)
                 system.put_file(str(file.path), staged)
                 system.mv(staged, path)
-            system.invalidate_cache(path)
+            remote.forget_listings(system, path)
             if (stamp := remote.stamp_of(remote.details(system, path), target)) is None or stamp.size != size:
                 raise ConnectionError("the stored file is not as large as the one that was sent")
             return stamp
@@ -191,8 +191,8 @@ class _Remote(Folder):
         return addresses.public(self.address).partition("://")[0] in _OBJECT_STORES
 
 
-def stat(address: str) -> Stamp | None:
-    return remote.stat(address) if addresses.is_remote(address) else _stat(address)
+def has_stamp(address: str, stamp: Stamp) -> bool:
+    return remote.has_stamp(address, stamp) if addresses.is_remote(address) else _stat(address) == stamp
 
 
 def _stat(path: str) -> Stamp | None:

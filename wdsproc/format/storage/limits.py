@@ -35,6 +35,12 @@ SEQUENCE_BYTES = Limit("WDSPROC_MAX_SEQUENCE_BYTES", 4 << 30, "bytes")
 HEADER_BYTES = Limit("WDSPROC_MAX_HEADER_BYTES", 1 << 20, "bytes")
 SPOOLED_BYTES = Limit("WDSPROC_MAX_SPOOLED_BYTES", 128 << 30, "bytes")
 RETRIES = Limit("WDSPROC_RETRIES", 6, "retries")
+READ_TIMEOUT = Limit("WDSPROC_READ_TIMEOUT", 30, "seconds")
+
+
+def read_timeout() -> int | None:
+    """How long a server may stay silent, as HTTP clients take it. A limit of 0 means that there is none."""
+    return READ_TIMEOUT.value or None
 
 
 def sample_limits() -> list[int]:

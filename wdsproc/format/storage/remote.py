@@ -1,28 +1,23 @@
 """Every request to remote storage. Each is tried again after a passing fault, and fails as an `OSError`."""
 
-import errno
-import os
-import random
 import re
-import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
-from wdsproc.errors import UsageError, WdsprocError, redact, require_extra
-from wdsproc.format.storage import addresses, limits
+from wdsproc.errors import UsageError, require_extra
+from wdsproc.format.storage import addresses, hub, limits
 from wdsproc.format.storage.atomic import Stamp
+from wdsproc.format.storage.retries import with_retries
 
 _In = TypeVar("_In")
 _Out = TypeVar("_Out")
 
 _REQUESTS_AT_ONCE = 32
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0
 # By preference. A listing and a request for one file must agree on the first that they have.
 _VERSION_KEYS = ("ETag", "etag", "blob_id", "mtime", "Last-Modified", "LastModified", "last_modified", "modify")
-_LASTING = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError)
-_LASTING_BY_NAME = re.compile("Credential|Param|Invalid|Certificate|NotImplemented|TypeError|ValueError")
-_PASSING_STATUSES = (408, 425, 429)
 
 
 class ShortRead(ConnectionError):
@@ -46,20 +41,17 @@ def together(function: Callable[[_In], _Out], items: Iterable[_In]) -> list[_Out
 
 def request(address: str, action: Callable[[Any, str], _Out]) -> _Out:
     """Call `action` with the address's file system and its path there. Listings are never taken from a cache."""
-    system, path = _file_system(address.removeprefix(addresses.CACHED))
-    attempt = 0
-    while True:
-        try:
-            system.invalidate_cache(path)
-            return action(system, path)
-        except (WdsprocError, MemoryError):
-            raise
-        except Exception as raised:
-            # For HTTP, fsspec reports any failure to look at a file as its absence.
-            error = raised.__cause__ if addresses.is_http(address) and raised.__cause__ else raised
-            if (attempt := attempt + 1) > limits.RETRIES.value or not _may_pass(error):
-                raise _as_os_error(error, address, attempt) from None
-        time.sleep(min(_FIRST_PAUSE * 2 ** (attempt - 1), _LONGEST_PAUSE) * random.SystemRandom().uniform(0.75, 1.25))
+
+    def afresh(system: Any, path: str) -> _Out:
+        forget_listings(system, path)
+        return action(system, path)
+
+    return _request(address, afresh)
+
+
+def forget_listings(system: Any, path: str) -> None:
+    # Given a path, adlfs keeps the parent's listing. Given none, the Hub's client looks up the repository again.
+    system.invalidate_cache(path if system.protocol == "hf" else None)
 
 
 def stat(address: str) -> Stamp | None:
@@ -68,6 +60,15 @@ def stat(address: str) -> Stamp | None:
         return stamp_of(request(address, details), address)
     except FileNotFoundError:
         return None
+
+
+def has_stamp(address: str, stamp: Stamp) -> bool:
+    """Whether the file is still the one that was listed. On the Hub, a yes costs no API call."""
+    if addresses.is_hub(address):
+        with suppress(FileNotFoundError):
+            if _request(address, partial(hub.confirms, stamp=stamp)):
+                return True
+    return stat(address) == stamp
 
 
 def details(system: Any, path: str) -> dict[str, Any]:
@@ -111,6 +112,8 @@ def glob(pattern: str) -> dict[str, Stamp | None]:
 
 def read(address: str) -> bytes | None:
     try:
+        if addresses.is_hub(address):
+            return _request(address, hub.read)
         return bytes(request(address, lambda system, path: system.cat_file(path)))
     except FileNotFoundError:
         return None
@@ -120,15 +123,21 @@ def read_range(address: str, start: int, end: int, size: int) -> bytes:
     """Exactly this range of a file of this size; or all of it, from a server that knows no ranges."""
 
     def fetch(system: Any, path: str) -> bytes:
-        options: dict[str, Any] = {} if system.async_impl else {"cache_type": "none"}
-        data = system.cat_file(
-            path, start=start, end=end, **options | ({"size": size} if system.protocol == "hf" else {})
-        )
+        if addresses.is_hub(address):
+            data = hub.read(system, path, (start, end))
+        else:
+            forget_listings(system, path)
+            data = system.cat_file(path, start=start, end=end, **{} if system.async_impl else {"cache_type": "none"})
         if len(data) not in (end - start, size):
-            raise ShortRead(f"got {len(data):,} of {end - start:,} bytes. Has the file changed?")
+            raise ShortRead(f"got {len(data):,} of {end - start:,} bytes, so the file may have changed")
         return bytes(data)
 
-    return request(address, fetch)
+    return _request(address, fetch)
+
+
+def _request(address: str, action: Callable[[Any, str], _Out]) -> _Out:
+    system, path = _file_system(address.removeprefix(addresses.CACHED))
+    return with_retries(address, lambda: action(system, path))
 
 
 def _file_system(address: str) -> tuple[Any, str]:
@@ -137,35 +146,24 @@ def _file_system(address: str) -> tuple[Any, str]:
     if address.startswith("s3://"):
         require_extra("s3", "s3fs")
     try:
-        # A signed address must reach the server as it is.
-        system, path = url_to_fs(address, **{"encoded": True} if addresses.is_http(address) and "?" in address else {})
+        system, path = url_to_fs(address, **_web_options(address) if addresses.is_http(address) else {})
     except (ImportError, ValueError) as error:
         raise UsageError(f"cannot reach {address}: {error}") from None
     return system, path
 
 
-def _status(error: BaseException) -> int | None:
-    found = getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", None)
-    return found if isinstance(found, int) else None
+def _web_options(address: str) -> dict[str, Any]:
+    options: dict[str, Any] = {"get_client": partial(_web_client, limits.read_timeout())}
+    if "?" in address:  # A signed address must reach the server as it is.
+        options["encoded"] = True
+    scheme = address.partition("://")[0].rpartition("::")[2]
+    return {scheme: options}
 
 
-def _may_pass(error: BaseException) -> bool:
-    if status := _status(error):
-        return status >= 500 or status in _PASSING_STATUSES
-    is_refusal = isinstance(error, _LASTING) or getattr(error, "errno", None) in (errno.EINVAL, errno.ENOSPC)
-    return not (is_refusal or _LASTING_BY_NAME.search(type(error).__name__))
+async def _web_client(read_timeout: int | None, **configured: Any) -> Any:
+    """Left alone, aiohttp ignores the proxy variables, and limits a request's whole time instead of its silences."""
+    import aiohttp
 
-
-def _as_os_error(error: BaseException, address: str, attempts: int) -> OSError:
-    """Without the original exception, whose text and traceback may hold a secret."""
-    by_kind: dict[type, int] = {
-        FileNotFoundError: errno.ENOENT,
-        FileExistsError: errno.EEXIST,
-        PermissionError: errno.EACCES,
-    }
-    by_status = {401: errno.EACCES, 403: errno.EACCES, 404: errno.ENOENT, 412: errno.EEXIST}
-    number = by_kind.get(type(error)) or by_status.get(_status(error) or 0, errno.EIO)
-    if "pre-conditions" in str(error) or "PreconditionFailed" in str(error.__cause__):
-        number = errno.EEXIST
-    text = os.strerror(number) if number == errno.ENOENT else f"{type(error).__name__}: {error}"
-    return OSError(number, redact(text) + f", after {attempts} attempts" * (attempts > 1), addresses.public(address))
+    timeout = aiohttp.ClientTimeout(total=None, sock_connect=read_timeout, sock_read=read_timeout)
+    defaults: dict[str, Any] = {"trust_env": True, "timeout": timeout}
+    return aiohttp.ClientSession(**defaults | configured)

@@ -72,7 +72,7 @@ def cached_copy(address: str, stamp: Stamp) -> Path:
             with PendingFile(folder) as file:
                 for piece in download(address, stamp.size):
                     file.write(piece)
-                if remote.stat(address) != stamp:
+                if not remote.has_stamp(address, stamp):
                     raise ShardError("the file changed while it was being read")
                 file.publish(path)
     return path

@@ -50,10 +50,8 @@ class Shard:
 
     def _check_stamp(self) -> None:
         """A local copy of a remote shard is of the version that was listed, and stays so."""
-        if (
-            not self.location.address.startswith(CACHED)
-            and filesystem.stat(self.location.address) != self.location.stamp
-        ):
+        address = self.location.address
+        if not address.startswith(CACHED) and not filesystem.has_stamp(address, self.location.stamp):
             raise ShardError(CHANGED)
 
 

@@ -1,0 +1,118 @@
+"""Which faults of a remote request may pass, how long to wait before a retry, and what to tell the user."""
+
+import errno
+import os
+import random
+import re
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from typing import TypeVar
+
+from wdsproc.errors import WdsprocError, redact
+from wdsproc.format.storage import addresses, limits
+from wdsproc.terminal import duration, warn
+
+_Out = TypeVar("_Out")
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0
+_LONGEST_REQUESTED_PAUSE = 900.0  # The Hugging Face Hub asks for five minutes at most.
+_SECONDS_BETWEEN_NOTICES = 10.0
+_LASTING = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError)
+_LASTING_BY_NAME = re.compile(
+    "Credential|Param|Invalid|Certificate|NotImplemented|TypeError|ValueError|UriError|OfflineMode"
+)
+_TOO_MANY_REQUESTS = 429
+_PASSING_STATUSES = (408, 425, _TOO_MANY_REQUESTS)
+_QUOTA_USED_UP = re.compile(r"\br=0\s*;\s*t=(\d+)")  # In a RateLimit header: no requests remain for t seconds.
+
+_last_notices: dict[tuple[str, type, int | None], float] = {}
+
+
+def with_retries(address: str, action: Callable[[], _Out]) -> _Out:
+    """Call `action` again after each passing fault, up to the limit. Any failure becomes an `OSError`."""
+    attempt = 0
+    while True:
+        attempt += 1
+        try:
+            return action()
+        except (WdsprocError, MemoryError):
+            raise
+        except Exception as raised:
+            # For HTTP, fsspec reports any failure to look at a file as its absence.
+            error = raised.__cause__ if addresses.is_http(address) and raised.__cause__ else raised
+            requested = _requested_pause(error)
+            if attempt > limits.RETRIES.value or not _may_pass(error) or requested > _LONGEST_REQUESTED_PAUSE:
+                raise _as_os_error(error, address, attempt) from None
+            backoff = min(_FIRST_PAUSE * 2 ** (attempt - 1), _LONGEST_PAUSE)
+            pause = requested + backoff * random.SystemRandom().uniform(0.75, 1.25)
+            _give_notice(address, error, pause)
+        time.sleep(pause)
+
+
+def _status(error: BaseException) -> int | None:
+    """The HTTP status of an error response. Each client library keeps it in another place."""
+    if type(error) is OSError and str(error).startswith("Forbidden"):  # This is all that gcsfs says of a 403.
+        return 403
+    if type(error).__name__ == "HttpError":  # Only gcsfs's `code` is the server's: aiohttp gives a cut body a 400.
+        found = getattr(error, "code", None)
+    else:
+        found = getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", None)
+    return found if isinstance(found, int) and 400 <= found < 600 else None
+
+
+def _may_pass(error: BaseException) -> bool:
+    if status := _status(error):
+        return status >= 500 or status in _PASSING_STATUSES
+    if "cannot schedule new futures" in str(error):  # Python is exiting, and would wait for a prefetch's retries.
+        return False
+    is_refusal = isinstance(error, _LASTING) or getattr(error, "errno", None) in (errno.EINVAL, errno.ENOSPC)
+    return not (is_refusal or _LASTING_BY_NAME.search(type(error).__name__))
+
+
+def _requested_pause(error: BaseException) -> float:
+    """The seconds that the server asks us to wait, or 0."""
+    headers = getattr(getattr(error, "response", error), "headers", None) or {}
+    if used_up := _QUOTA_USED_UP.search(headers.get("RateLimit", "")):
+        return float(used_up[1])
+    retry_after = headers.get("Retry-After", "")
+    if retry_after.isdecimal():
+        return float(retry_after)
+    with suppress(ValueError):
+        return max(parsedate_to_datetime(retry_after).timestamp() - time.time(), 0.0)
+    return 0.0
+
+
+def _describe(error: BaseException) -> str:
+    if _status(error) == _TOO_MANY_REQUESTS:
+        requested = _requested_pause(error)
+        until = f" for the next {duration(requested)}" if requested else ""
+        return f"the server's rate limit is reached{until} (429 Too Many Requests)"
+    if type(error).__name__ in ("SocketTimeoutError", "ReadTimeout"):  # From aiohttp and from the Hub's client.
+        return f"the server sent nothing for {limits.READ_TIMEOUT.value} s ({limits.READ_TIMEOUT.variable})"
+    return redact(f"{type(error).__name__}: {error}")
+
+
+def _give_notice(address: str, error: BaseException, pause: float) -> None:
+    """The requests that go out together tend to fail together, and one line stands for them all."""
+    shown, now = addresses.public(address), time.monotonic()
+    fault = (addresses.split(shown)[0], type(error), _status(error))
+    if fault not in _last_notices or now - _last_notices[fault] >= _SECONDS_BETWEEN_NOTICES:
+        _last_notices[fault] = now
+        warn(f"warning: {shown}: {_describe(error)}. Trying again in {duration(pause)}")
+
+
+def _as_os_error(error: BaseException, address: str, attempts: int) -> OSError:
+    """Without the original exception, whose text and traceback may hold a secret."""
+    by_kind: dict[type, int] = {
+        FileNotFoundError: errno.ENOENT,
+        FileExistsError: errno.EEXIST,
+        PermissionError: errno.EACCES,
+    }
+    by_status = {401: errno.EACCES, 403: errno.EACCES, 404: errno.ENOENT, 412: errno.EEXIST}
+    number = by_kind.get(type(error)) or by_status.get(_status(error) or 0, errno.EIO)
+    if "pre-conditions" in str(error) or "PreconditionFailed" in str(error.__cause__):
+        number = errno.EEXIST
+    text = os.strerror(number) if number == errno.ENOENT else _describe(error)
+    return OSError(number, text + f", after {attempts} attempts" * (attempts > 1), addresses.public(address))
