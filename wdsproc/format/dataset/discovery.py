@@ -4,7 +4,7 @@ import glob
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,15 +13,14 @@ import xxhash
 
 from wdsproc.errors import UsageError, name_some
 from wdsproc.format.dataset.info import is_ours, read_info
+from wdsproc.format.dataset.names import is_archive, is_shard, stem, stem_in_command, zstd_copies
 from wdsproc.format.samples.sample import numeric_order
 from wdsproc.format.storage import addresses, remote
 from wdsproc.format.storage.addresses import PIPE, is_http, is_remote, local_path, public
 from wdsproc.format.storage.atomic import Stamp
 from wdsproc.format.storage.filesystem import Folder
+from wdsproc.terminal import warn
 
-_SUFFIXES = r"\.(?:tar(?:\.gz|\.bz2|\.xz)?|tgz|tbz2?|txz)"
-_SHARD_SUFFIX = re.compile(_SUFFIXES + "$", re.IGNORECASE)
-_SHARD_IN_COMMAND = re.compile(rf"""([^/\s'"=<>|;]+?){_SUFFIXES}\b""", re.IGNORECASE)
 _MAGIC = re.compile(r"[*?]|\[.+\]")
 _LISTED_FROM = 8  # For more shards of one folder than this, one listing is cheaper than a request each.
 
@@ -35,7 +34,7 @@ class ShardLocation:
 
     @classmethod
     def of(cls, folder: str, name: str, stamp: Stamp) -> "ShardLocation":
-        return cls(addresses.join(folder, name), _SHARD_SUFFIX.sub("", name), folder, stamp)
+        return cls(addresses.join(folder, name), stem(name), folder, stamp)
 
     @property
     def size(self) -> int:
@@ -63,29 +62,41 @@ class ShardLocation:
         return f"{self.stem} (from a pipe)" if self.is_pipe else public(self.address)
 
 
+@dataclass
+class _PassedOver:
+    """The archives that a search came across and did not take, by address."""
+
+    unreadable: set[str] = field(default_factory=set)
+    copies: set[str] = field(default_factory=set)
+
+    def sift(self, files: Iterable[str]) -> list[str]:
+        """The shards among the addresses of visible files. Any other archive is noted."""
+        archives = [file for file in files if is_archive(os.path.basename(file)) or is_shard(file)]
+        copies = zstd_copies(archives)
+        self.copies |= copies
+        self.unreadable.update(file for file in archives if not is_shard(file))
+        return [file for file in archives if is_shard(file) and file not in copies]
+
+    def warn(self) -> None:
+        for files, reason in (
+            (self.unreadable, "A shard is one whole tar: plain, or compressed with gzip, bzip2, xz or zstd"),
+            (self.copies, "A zstd file counts as a copy of the shard with the same stem beside it"),
+        ):
+            if files:
+                warn(f"warning: passed over {name_some(sorted(map(public, files), key=numeric_order))}. {reason}")
+
+
 def find_shards(address: str, base: Path = Path(), may_be_empty: bool = False) -> list[ShardLocation]:
     """The shards at one address, a folder's or a glob's in numeric order. Paths are relative to `base`."""
     if address.startswith(PIPE):
         return [_pipe(command, base.absolute()) for command in expand_braces(address)]
-    if is_remote(address):
-        return _find_remote(address, may_be_empty)
-    path = local_path(address, base)
-    # What exists is taken literally, so a folder's name may hold brackets and braces.
-    root = next(parent for parent in (path, *path.parents) if os.path.exists(parent))
-    if root == path:
-        return [] if may_be_empty and not shard_names(path) else _at(path)
-    shards: list[ShardLocation] = []
-    missing = []
-    for pattern in expand_braces(str(path.relative_to(root))):
-        matches = [root / pattern] if os.path.exists(root / pattern) else list(_glob(pattern, root))
-        shards += dict.fromkeys(
-            shard for match in matches for shard in _at(match)
-        )  # `**` gives a folder and its files.
-        if not matches:
-            missing.append(str(root / pattern))
-    if missing:
-        raise UsageError(f"no shard matches {name_some(missing)}")
-    return shards
+    passed_over = _PassedOver()
+    try:
+        if is_remote(address):
+            return _find_remote(address, may_be_empty, passed_over)
+        return _find_local(local_path(address, base), may_be_empty, passed_over)
+    finally:  # Also before an error, since it may explain why there are no shards.
+        passed_over.warn()
 
 
 def shard_names(folder: Path) -> list[str]:
@@ -94,9 +105,7 @@ def shard_names(folder: Path) -> list[str]:
 
 
 def shard_filenames(names: Iterable[str]) -> list[str]:
-    return sorted(
-        (name for name in names if not name.startswith(".") and _SHARD_SUFFIX.search(name)), key=numeric_order
-    )
+    return _visible(filter(is_shard, names))
 
 
 def split_names(folder: Path) -> list[str]:
@@ -111,20 +120,50 @@ def expand_braces(pattern: str) -> list[str]:
         return [pattern]
 
 
-def _glob(pattern: str, root: Path) -> Iterator[Path]:
-    for name in sorted(glob.glob(pattern, root_dir=root, recursive=True), key=numeric_order):
-        path = root / name
-        # A final `*` also catches notes and dataset_info.json.
-        if not pattern.endswith("*") or _SHARD_SUFFIX.search(name) or (path.is_dir() and shard_names(path)):
-            yield path
+def _find_local(path: Path, may_be_empty: bool, passed_over: _PassedOver) -> list[ShardLocation]:
+    # What exists is taken literally, so a folder's name may hold brackets and braces.
+    root = next(parent for parent in (path, *path.parents) if os.path.exists(parent))
+    if root == path:
+        return _in_folder(path, passed_over) if may_be_empty else _at(path, passed_over)
+    shards: list[ShardLocation] = []
+    missing = []
+    for pattern in expand_braces(str(path.relative_to(root))):
+        if os.path.exists(root / pattern):
+            shards += _at(root / pattern, passed_over)
+        elif found := dict.fromkeys(_glob(pattern, root, passed_over)):  # `**` gives a folder and its files.
+            shards += found
+        else:
+            missing.append(str(root / pattern))
+    if missing:
+        raise UsageError(f"no shard matches {name_some(missing)}")
+    return shards
 
 
-def _at(path: Path) -> list[ShardLocation]:
+def _glob(pattern: str, root: Path, passed_over: _PassedOver) -> Iterator[ShardLocation]:
+    paths = [root / name for name in sorted(glob.glob(pattern, root_dir=root, recursive=True), key=numeric_order)]
+    if not pattern.endswith("*"):
+        yield from (shard for path in paths for shard in _at(path, passed_over))
+        return
+    # A final `*` also catches notes, dataset_info.json and folders without shards.
+    files = set(passed_over.sift(str(path) for path in paths if not path.is_dir()))
+    for path in paths:
+        if str(path) in files:
+            yield from _at(path, passed_over)
+        elif path.is_dir():
+            yield from _in_folder(path, passed_over)
+
+
+def _in_folder(path: Path, passed_over: _PassedOver) -> list[ShardLocation]:
+    folder = os.path.realpath(path)
+    files = passed_over.sift(os.path.join(folder, name) for name in _visible(os.listdir(path)))
+    return [_file(*os.path.split(file)) for file in files]
+
+
+def _at(path: Path, passed_over: _PassedOver) -> list[ShardLocation]:
     if not path.is_dir():
         return [_file(os.path.realpath(path.parent), path.name)]
-    if names := shard_names(path):
-        folder = os.path.realpath(path)
-        return [_file(folder, name) for name in names]
+    if shards := _in_folder(path, passed_over):
+        return shards
     splits = split_names(path)
     hint = f". These folders in it have some: {name_some(splits)}" if splits else ""
     raise UsageError(f"no shards (*.tar, *.tar.gz, ...) in {path}{hint}")
@@ -139,7 +178,7 @@ def _file(folder: str, name: str) -> ShardLocation:
     return ShardLocation.of(folder, name, Stamp.of(status))
 
 
-def _find_remote(address: str, may_be_empty: bool) -> list[ShardLocation]:
+def _find_remote(address: str, may_be_empty: bool, passed_over: _PassedOver) -> list[ShardLocation]:
     patterns = [addresses.resolved(pattern) for pattern in expand_braces(address)]
     folders = Counter(addresses.split(pattern)[0] for pattern in patterns)
     many = [folder for folder, count in folders.items() if count > _LISTED_FROM and not is_http(folder)]
@@ -152,7 +191,7 @@ def _find_remote(address: str, may_be_empty: bool) -> list[ShardLocation]:
 
     found = {pattern: from_listing(pattern) for pattern in patterns}
     others = [pattern for pattern in patterns if not found[pattern]]
-    found.update(zip(others, remote.together(_remote_at, others), strict=True))
+    found.update(zip(others, remote.together(lambda it: _remote_at(it, passed_over), others), strict=True))
     if (missing := [pattern for pattern in patterns if not found[pattern]]) and not may_be_empty:
         inside = Folder.at(missing[0]).entries()
         splits = sorted(name for name, stamp in inside.items() if stamp is None and not name.startswith("."))
@@ -162,32 +201,46 @@ def _find_remote(address: str, may_be_empty: bool) -> list[ShardLocation]:
     return [shard for pattern in patterns for shard in found[pattern]]
 
 
-def _remote_at(pattern: str) -> list[ShardLocation]:
+def _remote_at(pattern: str, passed_over: _PassedOver) -> list[ShardLocation]:
     folder, name = addresses.split(pattern)
-    if _SHARD_SUFFIX.search(name) and (stamp := remote.stat(pattern)):
-        return [ShardLocation(pattern, _SHARD_SUFFIX.sub("", name), folder, stamp)]
+    if is_shard(name) and (stamp := remote.stat(pattern)):
+        return [ShardLocation(pattern, stem(name), folder, stamp)]
     if is_http(pattern):
-        info = {} if _SHARD_SUFFIX.search(name) else read_info(pattern)
+        info = {} if is_shard(name) else read_info(pattern)
         names = [entry["url"] for entry in info.get("shardlist", [])] if is_ours(info) else []
         stamps = remote.together(Folder.at(pattern).stat, names)
         return [ShardLocation.of(pattern, name, stamp) for name, stamp in zip(names, stamps, strict=True) if stamp]
     # What exists is taken literally, as on a local disk.
-    if (shards := _in_listing(pattern, remote.list_folder(pattern))) or not _MAGIC.search(pattern):
+    if (shards := _in_remote_folder(pattern, passed_over)) or not _MAGIC.search(pattern):
         return shards
-    for match, stamp in sorted(remote.glob(pattern).items(), key=lambda pair: numeric_order(pair[0])):
-        folder, name = addresses.split(match)
-        if not any(part.startswith(".") for part in set(match.split("/")) - set(pattern.split("/"))):
-            shards += _in_listing(folder, {name: stamp}) if stamp else _in_listing(match, remote.list_folder(match))
+    matches = {
+        match: stamp
+        for match, stamp in sorted(remote.glob(pattern).items(), key=lambda pair: numeric_order(pair[0]))
+        if not any(part.startswith(".") for part in set(match.split("/")) - set(pattern.split("/")))
+    }
+    files = set(passed_over.sift(match for match, stamp in matches.items() if stamp))
+    for match, stamp in matches.items():
+        if stamp is None:
+            shards += _in_remote_folder(match, passed_over)
+        elif match in files:
+            shards.append(ShardLocation.of(*addresses.split(match), stamp))
     return list(dict.fromkeys(shards))
 
 
-def _in_listing(folder: str, entries: Mapping[str, Stamp | None]) -> list[ShardLocation]:
-    return [ShardLocation.of(folder, name, stamp) for name in shard_filenames(entries) if (stamp := entries[name])]
+def _in_remote_folder(folder: str, passed_over: _PassedOver) -> list[ShardLocation]:
+    entries = remote.list_folder(folder)
+    stamps = {addresses.join(folder, name): stamp for name in _visible(entries) if (stamp := entries[name])}
+    return [ShardLocation.of(folder, os.path.basename(file), stamps[file]) for file in passed_over.sift(stamps)]
+
+
+def _visible(names: Iterable[str]) -> list[str]:
+    return sorted((name for name in names if not name.startswith(".")), key=numeric_order)
 
 
 def _pipe(address: str, base: Path) -> ShardLocation:
-    named = _SHARD_IN_COMMAND.findall(address.removeprefix(PIPE))
-    return ShardLocation(address, named[-1] if named else f"pipe-{_short_hash(address)}", str(base))
+    return ShardLocation(
+        address, stem_in_command(address.removeprefix(PIPE)) or f"pipe-{_short_hash(address)}", str(base)
+    )
 
 
 def _short_hash(text: str) -> str:

@@ -6,9 +6,11 @@ import io
 import lzma
 import re
 import subprocess
+import sys
 import zlib
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -33,10 +35,21 @@ from wdsproc.format.storage.remote_sources import RemoteSource, cached_copy, dow
 from wdsproc.format.tar.grouping import scan_index
 from wdsproc.format.tar.index import ShardIndex
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+# Without this, a file that was made with `zstd --long=31` is refused.
+_ANY_WINDOW: dict[int, int] = {
+    zstd.DecompressionParameter.window_log_max: zstd.DecompressionParameter.window_log_max.bounds()[1]
+}
 _DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
     rb"\x1f\x8b\x08": gzip.open,
     rb"BZh[1-9]1AY&SY": bz2.open,
     rb"\xfd7zXZ\x00": lzma.open,
+    # A zstd file begins with a frame of data or, if pzstd wrote it, with a skippable frame.
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": partial(zstd.open, options=_ANY_WINDOW),
 }
 
 
@@ -154,7 +167,7 @@ def _decompressed(stored: Source, decompressor: Callable[..., Any]) -> Generator
         with decompressor(io.BufferedReader(SourceStream(stored), CHUNK)) as stream:
             while chunk := stream.read(CHUNK):
                 yield chunk
-    except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+    except (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
         if isinstance(error, OSError) and error.errno:
             raise
         raise ShardError(f"the compressed file is cut or damaged ({error}). Copy or download it again") from None
