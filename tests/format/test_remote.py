@@ -94,6 +94,7 @@ def test_a_signed_input_with_passing_faults(job, site, tmp_path_factory):
 
 def test_a_download_that_stays_short_fails_its_shard(job, site, monkeypatch):
     write_numbered(job.raw, [3])
+    monkeypatch.setattr(limits.RETRIES, "value", 1)  # This process would keep the variable's value for later tests.
     monkeypatch.setenv("WDSPROC_RETRIES", "1")
     site.query, site.faults = SECRET, [None] + ["short"] * 9
     with pytest.raises(RunFailed, match=r"got [\d,]+ of [\d,]+ bytes.*after 2 attempts") as failure:
