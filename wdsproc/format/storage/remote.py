@@ -1,6 +1,8 @@
 """Every request to remote storage. Each is tried again after a passing fault, and fails as an `OSError`."""
 
+import os
 import re
+import sys
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -18,6 +20,23 @@ _Out = TypeVar("_Out")
 _REQUESTS_AT_ONCE = 32
 # By preference. A listing and a request for one file must agree on the first that they have.
 _VERSION_KEYS = ("ETag", "etag", "blob_id", "mtime", "Last-Modified", "LastModified", "last_modified", "modify")
+
+_kept_for_children: dict[int, Any] = {}
+
+
+def _keep_connections() -> None:
+    """Keep a forked child from freeing the file systems that it inherits, which fsspec drops from its cache there.
+
+    Freeing one takes its sockets out of the event loop's epoll set. The parent has the very same set, and would
+    never hear the answer to its next request.
+    """
+    if fsspec := sys.modules.get("fsspec"):
+        for kind in list(fsspec.registry.values()):
+            if getattr(kind, "async_impl", False):
+                _kept_for_children.update((id(system), system) for system in list(kind._cache.values()))
+
+
+os.register_at_fork(before=_keep_connections)
 
 
 class ShortRead(ConnectionError):
