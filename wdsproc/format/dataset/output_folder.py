@@ -36,7 +36,10 @@ class OutputFolder:
         self.folder.update(INFO_NAME, encode_info(info))
 
     def read_index(self, stem: str, digest: str) -> ShardIndex | None:
-        return ShardIndex.parse(self.folder.read(_index_name(stem)) or b"", digest)
+        return ShardIndex.parse(self.read_index_bytes(stem), digest)
+
+    def read_index_bytes(self, stem: str) -> bytes:
+        return self.folder.read(_index_name(stem)) or b""
 
     def write_index(self, stem: str, index: ShardIndex, digest: str) -> None:
         with self.folder.new_file() as file:
