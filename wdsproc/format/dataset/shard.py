@@ -7,10 +7,12 @@ import lzma
 import re
 import subprocess
 import sys
+import threading
 import zlib
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,12 +26,13 @@ from wdsproc.format.storage.addresses import PIPE, is_remote
 from wdsproc.format.storage.atomic import Stamp
 from wdsproc.format.storage.byte_sources import (
     CHUNK,
+    ChunkStream,
     FileSource,
     HashingSource,
     Source,
-    SourceStream,
     SpooledSource,
     digest_of_file,
+    read_chunks,
 )
 from wdsproc.format.storage.remote_sources import RemoteSource, cached_copy, download
 from wdsproc.format.tar.grouping import scan_index
@@ -44,6 +47,7 @@ else:
 _ANY_WINDOW: dict[int, int] = {
     zstd.DecompressionParameter.window_log_max: zstd.DecompressionParameter.window_log_max.bounds()[1]
 }
+_MAGIC_BYTES = 10
 _DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
     rb"\x1f\x8b\x08": gzip.open,
     rb"BZh[1-9]1AY&SY": bz2.open,
@@ -54,24 +58,31 @@ _DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
 
 
 class OpenShard:
-    """`source` reads the tar. A compressed, piped or remote shard is copied to `scratch` as it is read."""
+    """`source` reads the tar. A compressed, piped or remote shard is copied to `scratch` as it is read.
 
-    def __init__(self, location: ShardLocation, scratch: Path | None = None) -> None:
+    `copy` is a remote shard's file in a cache, to be read instead. Another thread may set `cancel` to end the copying.
+    """
+
+    def __init__(
+        self,
+        location: ShardLocation,
+        scratch: Path | None = None,
+        copy: FileSource | None = None,
+        cancel: threading.Event | None = None,
+    ) -> None:
         self.location = location
         self._stored: FileSource | SpooledSource
-        self._is_download = location.is_read_remotely
+        self._is_download = location.is_read_remotely and copy is None
         if location.is_pipe or self._is_download:
             chunks = download(location.address, location.size) if self._is_download else _command_output(location)
-            self._stored = SpooledSource(chunks, scratch)
+            self._stored = SpooledSource(chunks, scratch, cancel)
         else:
-            self._stored = FileSource(local_copy(location))
+            self._stored = copy or open_local(location)
         self.stamp = self._local_stamp()
         self._hashing = HashingSource(self._stored)
         self.source = self._stored
-        beginning = self._stored.read(0, 10)
-        for magic, decompressor in _DECOMPRESSORS.items():
-            if re.match(magic, beginning):
-                self.source = SpooledSource(_decompressed(self._hashing, decompressor), scratch)
+        if _decompressor(self._stored.read(0, _MAGIC_BYTES)):
+            self.source = SpooledSource(decompressed(read_chunks(self._hashing)), scratch, cancel)
 
     @property
     def is_compressed(self) -> bool:
@@ -116,15 +127,15 @@ def source_of(location: ShardLocation) -> Source:
     """The stored bytes, for reading at any offset."""
     if location.is_read_remotely:
         return RemoteSource(location.address, location.size)
-    return FileSource(local_copy(location))
+    return open_local(location)
 
 
-def local_copy(location: ShardLocation) -> str | Path:
-    """The path of a shard that is local, or whose address asks for a local copy."""
+def open_local(location: ShardLocation) -> FileSource:
+    """A shard that is local, or whose address asks for a local copy."""
     if not is_remote(location.address):
-        return location.address
+        return FileSource(location.address)
     location.require_version("a cache")
-    return cached_copy(location.address, location.stamp)
+    return cached_copy(location.address, location.stamp).require()
 
 
 def digest_of_shard(location: ShardLocation) -> str:
@@ -162,11 +173,21 @@ def _command_output(location: ShardLocation) -> Generator[bytes]:
         process.wait()
 
 
-def _decompressed(stored: Source, decompressor: Callable[..., Any]) -> Generator[bytes]:
+def _decompressor(beginning: bytes) -> Callable[..., Any] | None:
+    return next((opener for magic, opener in _DECOMPRESSORS.items() if re.match(magic, beginning)), None)
+
+
+def decompressed(stored: Iterator[bytes]) -> Generator[bytes]:
+    """The tar inside a compressed shard."""
+    first = next(stored, b"")
+    if (decompressor := _decompressor(first)) is None:
+        raise ShardError("the file changed while it was being read")
     try:
-        with decompressor(io.BufferedReader(SourceStream(stored), CHUNK)) as stream:
+        with decompressor(io.BufferedReader(ChunkStream(chain([first], stored)), CHUNK)) as stream:
             while chunk := stream.read(CHUNK):
                 yield chunk
+        for _ in stored:  # A download is checked at its end, which lies beyond any trailing bytes.
+            pass
     except (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
         if isinstance(error, OSError) and error.errno:
             raise

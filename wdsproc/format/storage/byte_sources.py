@@ -2,10 +2,13 @@
 
 import io
 import os
+import resource
 import sys
 import tempfile
+import threading
 import weakref
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -46,6 +49,23 @@ class FileSource:
         return Stamp.of(os.fstat(self._descriptor))
 
 
+class WatchedFile(FileSource):
+    """An open file that can tell that nothing has happened to it, faster than a look at its path could."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        status = os.fstat(self._descriptor)
+        self._as_opened = status.st_ctime_ns, status.st_size, status.st_nlink
+
+    def is_untouched(self) -> bool:
+        """Whether it has been neither written to, renamed, replaced nor removed."""
+        try:
+            status = os.fstat(self._descriptor)
+        except OSError:  # On NFS, another machine has removed it.
+            return False
+        return (status.st_ctime_ns, status.st_size, status.st_nlink) == self._as_opened
+
+
 class PathSource:
     """A file that is open only while it is read, for when there are too many to hold."""
 
@@ -53,15 +73,18 @@ class PathSource:
         self._path = path
 
     def read(self, offset: int, size: int) -> bytes:
-        with open(self._path, "rb", buffering=0) as file:
-            return _read_range(file.fileno(), offset, size)
+        descriptor = os.open(self._path, os.O_RDONLY)
+        try:
+            return _read_range(descriptor, offset, size)
+        finally:
+            os.close(descriptor)
 
 
 class SpooledSource:
-    """A stream, copied into a nameless temporary file as far as it has been read."""
+    """A stream, copied into a nameless temporary file as far as it has been read. `cancel` ends a read early."""
 
-    def __init__(self, chunks: Generator[bytes], scratch: Path | None) -> None:
-        self._chunks = chunks
+    def __init__(self, chunks: Generator[bytes], scratch: Path | None, cancel: threading.Event | None = None) -> None:
+        self._chunks, self._cancel = chunks, cancel
         self._folder = str(scratch or tempfile.gettempdir())
         self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
         self._size = 0
@@ -69,6 +92,9 @@ class SpooledSource:
 
     def read(self, offset: int, size: int) -> bytes:
         while self._size < offset + size and (chunk := next(self._chunks, b"")):
+            if self._cancel and self._cancel.is_set():
+                self.close()
+                raise ShardError("reading it was cancelled")
             limits.SPOOLED_BYTES.check(self._size + len(chunk), "the unpacked shard", ShardError)
             try:
                 self._file.write(chunk)
@@ -107,21 +133,36 @@ class HashingSource:
             self._hashed += len(chunk)
 
 
-class SourceStream(io.RawIOBase):
-    """A source as a file object that is read from front to back."""
+class ChunkStream(io.RawIOBase):
+    """Chunks of bytes as a file object that is read from front to back."""
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
-        self._position = 0
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks = chunks
+        self._rest = memoryview(b"")
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        data = self._source.read(self._position, len(buffer))
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
+        self._rest = self._rest or memoryview(next(self._chunks, b""))
+        size = min(len(buffer), len(self._rest))
+        buffer[:size], self._rest = self._rest[:size], self._rest[size:]
+        return size
+
+
+def open_one_of_many(path: str) -> Source:
+    """The file stays open unless the process has used up half of the descriptors that it may have."""
+    source = WatchedFile(path)
+    most, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    # The system hands out the lowest free descriptor, so its number tells how many are taken.
+    return source if most == resource.RLIM_INFINITY or source._descriptor < most // 2 else PathSource(path)
+
+
+def read_chunks(source: Source) -> Generator[bytes]:
+    offset = 0
+    while chunk := source.read(offset, CHUNK):
+        yield chunk
+        offset += len(chunk)
 
 
 def read_exactly(source: Source, offset: int, size: int) -> bytes:
@@ -147,5 +188,6 @@ def _read_range(descriptor: int, offset: int, size: int) -> bytes:
 
 
 def _close_spool(chunks: Generator[bytes], file: Any) -> None:
-    chunks.close()
+    with suppress(ValueError):  # At exit, a thread that reads ahead may still be inside the generator.
+        chunks.close()
     file.raw.close()  # Closing the buffer would try to flush it again, on a disk that may be full.

@@ -1,11 +1,9 @@
 """A remote file's bytes: as a download, by range, or from a local copy."""
 
-import fcntl
 import os
 from collections import deque
 from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -14,10 +12,15 @@ import xxhash
 
 from wdsproc.errors import ShardError
 from wdsproc.format.storage import addresses, remote
-from wdsproc.format.storage.atomic import PendingFile, Stamp, cache_folder
+from wdsproc.format.storage.atomic import Stamp, cache_folder
+from wdsproc.format.storage.disk_cache import CachedFile, DiskCache
 
 _FIRST_BYTES = 2 << 20  # Enough for a look at the first samples.
 PIECE_BYTES, _PIECES_AT_ONCE = 16 << 20, 4
+
+
+class NoRanges(ShardError):
+    pass
 
 
 def download(address: str, size: int) -> Generator[bytes]:
@@ -45,34 +48,45 @@ class RemoteSource:
         if (end := min(offset + size, self.size)) <= offset:
             return b""
         if len(data := remote.read_range(self.address, offset, end, self.size)) != end - offset:
-            raise ShardError(f"its server does not serve byte ranges. Put {addresses.CACHED} before the address")
+            raise NoRanges(f"its server does not serve byte ranges. Put {addresses.CACHED} before the address")
         return data
 
 
-def cached_copy(address: str, stamp: Stamp) -> Path:
-    """The local copy that `simplecache::` asks for, in the folder that fsspec is set to use for it.
+def checked_download(address: str, stamp: Stamp) -> Generator[bytes]:
+    """It ends with an error unless all the pieces were of this version."""
+    try:
+        yield from download(address, stamp.size)
+    except OSError:
+        if remote.has_stamp(address, stamp):
+            raise
+    else:
+        if remote.has_stamp(address, stamp):
+            return
+    raise ShardError("the file changed while it was being read")
+
+
+def cached_copy(address: str, stamp: Stamp, cache: DiskCache | None = None) -> CachedFile:
+    """By default it is the copy that `simplecache::` asks for, in a cache without a limit.
 
     fsspec's own cache would serve a half-written copy to a second worker, and an old one for ever.
     """
+    cache = cache or DiskCache(simplecache_folder() or cache_folder() / "simplecache")
+    place, version = (xxhash.xxh3_128_hexdigest(os.fsencode(text)) for text in (addresses.public(address), str(stamp)))
+
+    def content() -> Generator[bytes]:
+        if cache.size_limit is None:  # Nothing else would remove the older versions.
+            for path in cache.folder.glob(f"{place}.*.*"):
+                if not path.name.startswith(f"{place}.{version}."):
+                    path.unlink(missing_ok=True)
+        yield from checked_download(address, stamp)
+
+    return CachedFile(cache, f"{place}.{version}.copy", stamp.size, content)
+
+
+def simplecache_folder() -> Path | None:
+    """The folder that fsspec is set to use for `simplecache::`, if there is one."""
     from fsspec.config import conf
 
     storage = conf.get("simplecache", {}).get("cache_storage", "TMP")
     storage = storage[-1] if isinstance(storage, list) else storage
-    folder = cache_folder() / "simplecache" if storage == "TMP" else Path(storage).expanduser()
-    name, version = (xxhash.xxh3_128_hexdigest(os.fsencode(text)) for text in (addresses.public(address), str(stamp)))
-    if (path := folder / f"{name}.{version}.copy").exists():
-        return path
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / f"{name}.lock").open("ab") as lock:
-        with suppress(OSError):  # Without locks, the download is merely repeated.
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        if not path.exists():
-            for outdated in folder.glob(f"{name}.*.copy"):
-                outdated.unlink(missing_ok=True)
-            with PendingFile(folder) as file:
-                for piece in download(address, stamp.size):
-                    file.write(piece)
-                if not remote.has_stamp(address, stamp):
-                    raise ShardError("the file changed while it was being read")
-                file.publish(path)
-    return path
+    return None if storage == "TMP" else Path(storage).expanduser()

@@ -23,6 +23,7 @@ _LASTING = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryErr
 _LASTING_BY_NAME = re.compile(
     "Credential|Param|Invalid|Certificate|NotImplemented|TypeError|ValueError|UriError|OfflineMode"
 )
+_PYTHON_IS_EXITING = re.compile("cannot schedule new futures|Session is closed")
 _TOO_MANY_REQUESTS = 429
 _PASSING_STATUSES = (408, 425, _TOO_MANY_REQUESTS)
 _QUOTA_USED_UP = re.compile(r"\br=0\s*;\s*t=(\d+)")  # In a RateLimit header: no requests remain for t seconds.
@@ -65,7 +66,7 @@ def _status(error: BaseException) -> int | None:
 def _may_pass(error: BaseException) -> bool:
     if status := _status(error):
         return status >= 500 or status in _PASSING_STATUSES
-    if "cannot schedule new futures" in str(error):  # Python is exiting, and would wait for a prefetch's retries.
+    if _PYTHON_IS_EXITING.search(str(error)):  # It would wait for a prefetch's retries.
         return False
     is_refusal = isinstance(error, _LASTING) or getattr(error, "errno", None) in (errno.EINVAL, errno.ENOSPC)
     return not (is_refusal or _LASTING_BY_NAME.search(type(error).__name__))
