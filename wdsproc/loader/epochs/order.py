@@ -12,6 +12,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from wdsproc.loader.epochs.upcoming import Upcoming, upcoming_by_batch
+
 Remainder = Literal["pad", "drop", "exact"]
 Pieces = np.ndarray  # A row each: shard, start and stop in that shard's order for the epoch.
 
@@ -36,9 +38,7 @@ class EpochOrder:
 
     def addresses(self, rank: int, shares: RankShares, earlier: Sequence[RankShares] = ()) -> Iterator[np.ndarray]:
         """Rows of shard and position: what this rank has yet to take, after the earlier divisions of this epoch."""
-        pool = _Pool(self._whole_epoch())
-        for past in earlier:
-            pool = _Pool(self._left_after(pool, past))
+        pool = self._pool_after(earlier)
         start, stop = share_bounds(pool.size, rank, shares.world_size, shares.remainder)
         skip = shares.taken
         for group in self._groups(pool.cut(start, stop)):
@@ -48,6 +48,12 @@ class EpochOrder:
         if shares.taken <= stop - start < share_size(pool.size, rank, shares.world_size, shares.remainder):
             repeated = start % pool.size
             yield self._interleaved(pool.cut(repeated, repeated + 1))
+
+    def _pool_after(self, earlier: Sequence[RankShares]) -> "_Pool":
+        pool = _Pool(self._whole_epoch())
+        for past in earlier:
+            pool = _Pool(self._left_after(pool, past))
+        return pool
 
     def _whole_epoch(self) -> Pieces:
         shards = np.flatnonzero(self.counts)
@@ -68,6 +74,16 @@ class EpochOrder:
                     left.append(group[group[:, 1] < group[:, 2]])
                 taken = max(0, taken - size)
         return np.concatenate([*left, pool.cut(stop, pool.size)])  # With those that `drop` gave to nobody.
+
+    def upcoming(
+        self, rank: int, shares: RankShares, earlier: Sequence[RankShares], batch_size: int
+    ) -> Iterator[Upcoming]:
+        """For each batch that is cut from `addresses`, the shards that the rank needs from there on."""
+        pool = self._pool_after(earlier)
+        start, stop = share_bounds(pool.size, rank, shares.world_size, shares.remainder)
+        pieces = pool.cut(start, stop)
+        groups = self._groups(pieces) if self.shuffle else list(pieces[:, None])  # In order, one is read at a time.
+        return upcoming_by_batch(groups, shares.taken, batch_size)
 
     def _groups(self, pieces: Pieces) -> list[Pieces]:
         return np.array_split(pieces, -(-len(pieces) // self.mix)) if len(pieces) else []
