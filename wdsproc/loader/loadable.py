@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset
 
+from wdsproc.loader.epochs.upcoming import Upcoming
+
 
 @dataclass(frozen=True)
 class BatchRequest:
@@ -16,6 +18,7 @@ class BatchRequest:
     addresses: np.ndarray  # A row each: shard and position.
     seed: int
     epoch: int
+    upcoming: Upcoming
 
 
 class Loadable(Dataset[Any], ABC):

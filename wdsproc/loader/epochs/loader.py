@@ -43,8 +43,9 @@ class _Batches:
 
     def __iter__(self) -> Iterator[BatchRequest]:
         order, shares, earlier = self.position.order, self.position.shares, self.position.earlier
+        upcoming = order.upcoming(self.rank, shares, earlier, self.batch_size)
         return (
-            BatchRequest(rows, order.seed, order.epoch)
+            BatchRequest(rows, order.seed, order.epoch, next(upcoming))
             for rows in self._cut(order.addresses(self.rank, shares, earlier))
         )
 
