@@ -1,9 +1,13 @@
 """Inputs and outputs on a real S3 server."""
 
+import gc
 import json
+import re
 from collections import Counter
 from contextlib import ExitStack
+from pathlib import Path
 
+import fsspec.asyn
 import numpy as np
 import pytest
 
@@ -47,6 +51,27 @@ def test_run_update_inspect_verify_and_load(job, bucket):
         job.run(output=f"{prefix}/raw")
     with pytest.raises(UsageError, match="these folders: out, raw"):
         ShardDataset(prefix)
+
+
+def test_a_cache_and_the_trainers_connections(job, bucket, private_cache):
+    prefix, s3 = bucket
+    write_numbered(job.raw, [3] * 12)
+    job.write(DOUBLE).run()
+    s3.put(str(job.out), prefix, recursive=True)
+    cache_size = 6 * s3.size(f"{prefix}/s0.tar")
+    for options in ({}, {"cache_size": cache_size}):
+        dataset = ShardDataset(prefix, ["a.npy"], **options)
+        loader = make_loader(dataset, batch_size=4, num_workers=2, mix=2, worker_init_fn=lambda _: gc.collect())
+        assert sorted(value for batch in loader for value in batch["a.npy"][:, 0].tolist()) == list(range(0, 72, 2))
+        assert not deaf_sockets() and dataset[35]["a.npy"][0] == 70
+    assert 0 < sum(path.stat().st_size for path in private_cache.glob("limited/*.*")) <= cache_size
+
+
+def deaf_sockets():
+    """Those that fsspec's event loop listens to in vain. The S3 client would hide them behind a late retry."""
+    selector = fsspec.asyn.get_loop()._selector
+    in_kernel = re.findall(r"tfd:\s*(\d+)", Path(f"/proc/self/fdinfo/{selector.fileno()}").read_text())
+    return set(selector.get_map()) - set(map(int, in_kernel))
 
 
 def test_parts_on_one_prefix(job, bucket, monkeypatch):

@@ -2,24 +2,26 @@
 
 import os
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import xxhash
 
 from wdsproc.format.dataset.dataset import open_dataset
 from wdsproc.format.dataset.info import Info, declared
 from wdsproc.format.samples.fetching import fetch_together
 from wdsproc.format.storage.addresses import Addresses
+from wdsproc.loader.access.cache import limited_cache
 from wdsproc.loader.access.catalog import Catalog
-from wdsproc.loader.access.join import JoinedShard, join_shards
+from wdsproc.loader.access.join import join_shards
 from wdsproc.loader.batches.fields import Draw, FieldChoice, Fields, Stored, Values
 from wdsproc.loader.batches.seeding import Transform
 from wdsproc.loader.loadable import BatchRequest, Loadable
 from wdsproc.terminal import warn
 
 if TYPE_CHECKING:
-    from wdsproc.loader.stream import Pipeline
+    from wdsproc.loader.stream import Pipeline, StoredSamples
 
 _SAMPLES_COMPARED = 256
 
@@ -28,7 +30,8 @@ class ShardDataset(Loadable):
     """A sample is a dict of the names in `fields`, plus `__key__`. Images are uint8, channels first.
 
     `fields` maps names to selectors; by default every field comes under its own name. `join` names
-    add-on datasets. `transform` maps one sample to another.
+    add-on datasets. `transform` maps one sample to another. With `cache_size`, such as "200GB", remote shards
+    are downloaded ahead of need into a cache of that size, which the processes of a machine share.
     """
 
     def __init__(
@@ -37,10 +40,13 @@ class ShardDataset(Loadable):
         fields: FieldChoice = None,
         join: Sequence[Addresses] | str | os.PathLike[str] | None = None,
         transform: Callable[..., Any] | None = None,
+        cache_size: int | str | None = None,
     ) -> None:
         base = open_dataset(shards)
         add_ons = [open_dataset(one) for one in ([join] if isinstance(join, str | os.PathLike) else join or [])]
-        self._shards = join_shards(base, add_ons)
+        locations = (location for part in (base, *add_ons) for location in part.shards)
+        self._cache = None if cache_size is None else limited_cache(cache_size, locations)
+        self._shards = join_shards(base, add_ons, self._cache)
         self._fields = Fields(fields)
         self._transform = None if transform is None else Transform(transform)
         self.info: Info = {key: value for key, value in base.info.items() if key != "shardlist"}
@@ -50,7 +56,7 @@ class ShardDataset(Loadable):
     @cached_property
     def catalog(self) -> Catalog:
         """Made on first use, since `stream()` has no need of it."""
-        return Catalog(self._shards)
+        return Catalog(self._shards, self._cache)
 
     @property
     def n_left_out(self) -> int:
@@ -71,20 +77,26 @@ class ShardDataset(Loadable):
         return self._transform(sample) if self._transform else sample
 
     def fetch(self, request: BatchRequest) -> list[Any]:
+        self.catalog.follow(request.upcoming)
         samples = self.read(request.addresses.tolist(), (request.seed, request.epoch))
         if not self._transform:
             return samples
         numbers = self.catalog.starts[request.addresses[:, 0]] + request.addresses[:, 1]
         return self._transform.seeded(samples, numbers.tolist(), request.seed, request.epoch)
 
-    def stream(self, shuffle: int = 1000, rank: int | None = None, world_size: int | None = None) -> "Pipeline":
-        """A webdataset pipeline, split by rank and worker. `shuffle` is a buffer size; 0 keeps the stored order."""
+    def stream(
+        self, shuffle: int = 1000, rank: int | None = None, world_size: int | None = None, seed: int | None = None
+    ) -> "Pipeline":
+        """A webdataset pipeline, split by rank and worker. `shuffle` is a buffer size; 0 keeps the stored order.
+
+        With a `seed`, each pass has an order of its own that is the same in every run.
+        """
         from wdsproc.loader.stream import Pipeline, StoredSamples
 
         if lacking := [shard.base.location.stem for shard in self._shards if shard.lacks_add_on]:
             warn(f"join leaves out {len(lacking):,} shards that an add-on lacks, such as {lacking[0]}")
-        stored = StoredSamples(self._shards, self._fields.needed, shuffle > 0, rank, world_size)
-        pipeline: Pipeline = Pipeline(stored).shuffle(shuffle).map(self._decode_stored)
+        stored = StoredSamples(self._shards, self._fields.needed, shuffle > 0, rank, world_size, shuffle, seed)
+        pipeline: Pipeline = Pipeline(stored).map(partial(self._decode_stored, stored))
         return pipeline
 
     def varying_fields(self) -> set[str]:
@@ -99,13 +111,18 @@ class ShardDataset(Loadable):
         readers = self.catalog.readers({shard for shard, _ in addresses})
         try:
             samples = [readers[shard].sample(at) for shard, at in addresses]
-            if self.catalog.is_remote:
+            if any(reader.reads_by_range for reader in readers.values()):
                 samples = fetch_together(list(map(self._fields.needed, samples)))
             stored = list(zip(samples, (self._shards[shard].base.location for shard, _ in addresses), strict=True))
             return self._fields.decode(stored, as_batch=len(stored) > 1 and not self._transform, draw=draw)
         finally:  # After the reading, so that a change is caught whenever it came, and explains any other error.
-            self.catalog.for_each(JoinedShard.check_unchanged, readers)
+            self.catalog.check_unchanged(readers.values())
 
-    def _decode_stored(self, stored: Stored) -> Any:
-        (sample,) = self._fields.decode([stored])
-        return self._transform(sample) if self._transform else sample
+    def _decode_stored(self, stream: "StoredSamples", stored: Stored) -> Any:
+        (sample,) = self._fields.decode([stored], draw=None if stream.seed is None else (stream.seed, stream.epoch))
+        if not self._transform:
+            return sample
+        if stream.seed is None:
+            return self._transform(sample)
+        number = xxhash.xxh3_64_intdigest(ascii((stored[1].stem, stored[0].key)).encode())  # A stream has no numbers.
+        return self._transform.seeded([sample], [number], stream.seed, stream.epoch)[0]

@@ -2,22 +2,32 @@
 
 import random
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+import webdataset
 from torch.utils.data import get_worker_info
-from webdataset import DataPipeline, FluidInterface
 
-from wdsproc.format.dataset.shard import OpenShard, error_context
+from wdsproc.errors import UsageError
+from wdsproc.format.dataset.shard import error_context
 from wdsproc.format.samples.sample import Sample
 from wdsproc.loader.access.join import JoinedShard
+from wdsproc.loader.access.whole_shards import open_in_turn
 from wdsproc.loader.batches.fields import Stored
 from wdsproc.loader.epochs.ranks import rank_and_world_size
 from wdsproc.terminal import count, warn
 
+_MOST_WORKERS = 1024
 
-class Pipeline(DataPipeline, FluidInterface):  # type: ignore[misc]
+
+class Pipeline(webdataset.DataPipeline, webdataset.FluidInterface):  # type: ignore[misc]
     """What `webdataset.WebDataset` is, without its way of opening shards."""
+
+    def set_epoch(self, epoch: int) -> None:
+        """The next pass has this epoch's order. Without a seed, every pass is random anyway."""
+        self.stage(0).set_epoch(epoch)
 
 
 @dataclass
@@ -29,37 +39,55 @@ class StoredSamples:
     shuffle_shards: bool
     rank: int | None = None
     world_size: int | None = None
+    buffer_size: int = 0
+    seed: int | None = None
 
     def __post_init__(self) -> None:
         # Asked now if possible, because a spawned worker knows nothing of torch.distributed.
         if (found := rank_and_world_size(self.rank, self.world_size))[1] > 1:
             self.rank, self.world_size = found
+        self.epoch = 0  # Of this process's current pass.
+        self._next_epochs = None
+        if self.seed is not None:
+            if self.seed < 0:
+                raise UsageError("seed must be at least 0")
+            # By worker, in shared memory: a DataLoader starts each pass with new copies of the pipeline.
+            self._next_epochs = torch.zeros(_MOST_WORKERS, dtype=torch.int64, device="cpu").share_memory_()
+
+    def set_epoch(self, epoch: int) -> None:
+        if epoch < 0:
+            raise UsageError(f"there is no epoch {epoch}")
+        if self._next_epochs is not None:
+            self._next_epochs.fill_(epoch)
 
     def __call__(self) -> Iterator[Stored]:
         rank, world_size = rank_and_world_size(self.rank, self.world_size)
         work = _divide([(shard, 0, 1) for shard in self.shards if not shard.lacks_add_on], rank, world_size)
         if worker := get_worker_info():
             work = _divide(work, worker.id, worker.num_workers)
+        generator = self._begin_pass(rank, worker.id if worker else 0)
         if self.shuffle_shards:
-            random.Random().shuffle(work)
-        for shard, first, step in work:
-            yield from self._read(shard, first, step)
+            generator.shuffle(work)
+        samples = self._read(work)
+        yield from webdataset.shuffle(self.buffer_size, rng=generator)(samples) if self.buffer_size > 0 else samples
 
-    def _read(self, shard: JoinedShard, first: int, step: int) -> Iterator[Stored]:
-        location = shard.base.location
-        if not location.is_pipe:
-            shard.check_unchanged()
-        with error_context(location), OpenShard(location) as opened:
-            index = opened.scan()
-            opened.check_unchanged()  # A download must be of one version, also for a reader who stops early.
-            if shard.add_ons:
-                shard.check_origin(shard.base.digest or opened.digest())
-            reader = shard.open((opened.source, index))
-            if len(reader) < len(index) and first == 0:
-                warn(f"join leaves out {count(len(index) - len(reader), 'sample')} of {location}")
-            for position in range(first, len(reader), step):
-                yield self.narrow(reader.sample(position)).in_memory(), location
-            opened.check_unchanged()
+    def _begin_pass(self, rank: int, worker: int) -> random.Random:
+        if self._next_epochs is None:
+            return random.Random()
+        self.epoch = int(self._next_epochs[worker])
+        self._next_epochs[worker] = self.epoch + 1
+        return random.Random(f"{self.seed} {self.epoch} {rank} {worker}")
+
+    def _read(self, work: list[tuple[JoinedShard, int, int]]) -> Iterator[Stored]:
+        with closing(open_in_turn([shard for shard, _, _ in work])) as opened:
+            for (shard, first, step), whole in zip(work, opened, strict=True):
+                location, reader = shard.base.location, whole.reader
+                if len(reader) < whole.n_samples_before_join and first == 0:
+                    warn(f"join leaves out {count(whole.n_samples_before_join - len(reader), 'sample')} of {location}")
+                with error_context(location):
+                    for position in range(first, len(reader), step):
+                        yield self.narrow(reader.sample(position)).in_memory(), location
+                    whole.check_unchanged()
 
 
 def _divide(work: list[tuple[Any, int, int]], number: int, among: int) -> list[tuple[Any, int, int]]:

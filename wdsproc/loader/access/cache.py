@@ -1,74 +1,118 @@
-"""Indexes of shards that come without one, kept in the user's cache folder so that the data may be read-only."""
+"""What the loader keeps of a shard in a disk cache, and how it reads from there.
 
-import fcntl
-import json
+A `cache` argument is the dataset's cache with a size limit. If it is None, `simplecache::` copies and unpacked shards
+go to caches without a limit, and other remote shards are not copied.
+"""
+
 import os
+from collections.abc import Callable, Generator, Iterable
 from contextlib import suppress
+from functools import partial
 
 import xxhash
+from pydantic import ByteSize, TypeAdapter, ValidationError
 
-from wdsproc.errors import ShardError
+from wdsproc.errors import ShardError, UsageError
 from wdsproc.format.dataset.discovery import ShardLocation
-from wdsproc.format.dataset.shard import OpenShard, source_of
-from wdsproc.format.storage.addresses import public
-from wdsproc.format.storage.atomic import PendingFile, cache_folder, write_whole
-from wdsproc.format.storage.byte_sources import CHUNK, FileSource, Source
-from wdsproc.format.tar.index import ShardIndex
+from wdsproc.format.dataset.shard import decompressed, open_local
+from wdsproc.format.storage import filesystem
+from wdsproc.format.storage.addresses import CACHED, is_remote, public
+from wdsproc.format.storage.atomic import cache_folder
+from wdsproc.format.storage.byte_sources import FileSource, PathSource, Source, read_chunks
+from wdsproc.format.storage.disk_cache import CachedFile, DiskCache
+from wdsproc.format.storage.remote_sources import (
+    NoRanges,
+    RemoteSource,
+    cached_copy,
+    checked_download,
+    simplecache_folder,
+)
 
 CHANGED = "the shard has changed since the dataset was opened. Open it again once nothing is writing to it"
 
 
-class CachedShard:
-    """A compressed shard cannot be read at an offset, so its entry also holds the unpacked tar."""
+def limited_cache(size: int | float | str, locations: Iterable[ShardLocation]) -> DiskCache:
+    """The cache for `cache_size`. It has a folder of its own, so that it evicts nothing from those without a limit."""
+    try:
+        size_limit = int(TypeAdapter(ByteSize).validate_python(size))
+    except (ValidationError, OverflowError):
+        size_limit = 0
+    if size_limit < 1 or isinstance(size, bool):
+        raise UsageError(f"cache_size must be a size such as '200GB', or a number of bytes above 0, not {size!r}")
+    follows_fsspec = any(location.address.startswith(CACHED) for location in locations)
+    root = simplecache_folder() if follows_fsspec else None
+    return DiskCache((root or cache_folder()) / "limited", size_limit)
 
-    def __init__(self, location: ShardLocation) -> None:
-        self._location = location
-        name = xxhash.xxh3_128_hexdigest(os.fsencode(f"{public(location.address)} {location.stamp}"))
-        self._folder = cache_folder() / "shards"
-        self._summary, self._index, self._tar, self._lock = (
-            self._folder / f"{name}.{part}" for part in ("json", "index", "unpacked", "lock")
-        )
 
-    def summary(self) -> tuple[int, str] | None:
-        """The number of samples and the digest, if the shard has been indexed."""
-        try:
-            n_samples, digest, is_compressed = json.loads(self._summary.read_bytes())
-        except (FileNotFoundError, ValueError):
-            return None
-        return (n_samples, digest) if self._index.exists() and self._tar.exists() == is_compressed else None
+def index_cache() -> DiskCache:
+    return DiskCache(cache_folder() / "shards")
 
-    def ensure(self) -> tuple[int, str]:
-        """Index the shard, unless that is done. Of several ranks, one does it and the others wait."""
-        if found := self.summary():
-            return found
-        self._folder.mkdir(parents=True, exist_ok=True)
-        with self._lock.open("ab") as lock:
-            with suppress(OSError):  # Without locks, the work is merely repeated.
-                fcntl.flock(lock, fcntl.LOCK_EX)
-            return self.summary() or self._build()
 
-    def open(self) -> tuple[Source, ShardIndex, str]:
-        _, digest = self.ensure()
-        if (index := ShardIndex.parse(self._index.read_bytes(), digest)) is None:
-            self._summary.unlink(missing_ok=True)
-            return self.open()
-        return FileSource(self._tar) if self._tar.exists() else source_of(self._location), index, digest
+def stem_in_cache(location: ShardLocation) -> str:
+    return xxhash.xxh3_128_hexdigest(os.fsencode(f"{public(location.address)} {location.stamp}"))
 
-    def _build(self) -> tuple[int, str]:
-        with OpenShard(self._location, self._folder) as shard:
-            index, digest = shard.scan(), shard.digest()
-            if shard.stamp != self._location.stamp:
-                raise ShardError(CHANGED)
-            if shard.is_compressed:
-                with PendingFile(self._folder) as file:
-                    offset = 0
-                    while chunk := shard.source.read(offset, CHUNK):
-                        file.write(chunk)
-                        offset += len(chunk)
-                    file.publish(self._tar)
-            shard.check_unchanged()
-        with PendingFile(self._folder) as file:
-            index.write(file, digest)
-            file.publish(self._index)
-        write_whole(self._summary, json.dumps([len(index), digest, shard.is_compressed]).encode(), self._folder)
-        return len(index), digest
+
+def is_copied(location: ShardLocation, cache: DiskCache | None) -> bool:
+    return location.address.startswith(CACHED) or (cache is not None and is_remote(location.address))
+
+
+def stored_copy(location: ShardLocation, cache: DiskCache | None) -> CachedFile | None:
+    """A remote shard's bytes as they are stored, if they are to be cached."""
+    if not is_copied(location, cache):
+        return None
+    location.require_version("a cache")
+    return cached_copy(location.address, location.stamp, cache)
+
+
+def open_copy(location: ShardLocation, cache: DiskCache | None) -> FileSource | None:
+    """None if the shard is not to be cached, or if there is no room and its address does not insist on a copy."""
+    copy = stored_copy(location, cache)
+    return copy.open(is_required=not location.is_read_remotely) if copy else None
+
+
+def unpacked_tar(
+    location: ShardLocation, size: int, cache: DiskCache | None, content: Callable[[], Iterable[bytes]] | None = None
+) -> CachedFile:
+    """A compressed shard cannot be read at an offset, so the cache holds the tar inside it."""
+    name = f"{stem_in_cache(location)}.unpacked"
+    return CachedFile(cache or index_cache(), name, size, content or partial(_unpack, location, cache))
+
+
+def _unpack(location: ShardLocation, cache: DiskCache | None) -> Generator[bytes]:
+    if is_remote(location.address) and (cache or location.is_read_remotely):
+        yield from decompressed(checked_download(location.address, location.stamp))
+        return
+    yield from decompressed(read_chunks(open_local(location)))
+    if not is_remote(location.address) and not filesystem.has_stamp(location.address, location.stamp):
+        raise ShardError(CHANGED)
+
+
+class CachedSource:
+    """A tar that is read from the cache, where it may or may not be.
+
+    While it is not, it is read by range. If that is impossible, it is fetched even if the cache has no room.
+    """
+
+    def __init__(self, file: CachedFile, location: ShardLocation, can_be_read_by_range: bool) -> None:
+        self._file, self._location = file, location
+        self._by_range = RemoteSource(location.address, location.size) if can_be_read_by_range else None
+        self._on_disk = PathSource(file.path)
+
+    def current(self) -> Source:
+        return self._by_range if self._by_range and not self._file.exists() else self
+
+    def read(self, offset: int, size: int) -> bytes:
+        with suppress(FileNotFoundError):
+            data = self._on_disk.read(offset, size)
+            if len(data) == size or self._file.exists():
+                return data
+        if self._by_range:
+            try:
+                data = self._by_range.read(offset, size)
+            except NoRanges:
+                self._by_range = None
+            else:
+                if not filesystem.has_stamp(self._location.address, self._location.stamp):
+                    raise ShardError(CHANGED)
+                return data
+        return self._file.require().read(offset, size)

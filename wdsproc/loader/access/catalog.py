@@ -1,64 +1,106 @@
 """Find a sample by its number or its key. Shards are opened on demand, and only a few stay open."""
 
+import os
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 import xxhash
-from cachetools import LRUCache
 
 from wdsproc.errors import UsageError, name_some
 from wdsproc.format.storage.addresses import is_remote
+from wdsproc.format.storage.disk_cache import DiskCache
 from wdsproc.format.storage.remote import together
 from wdsproc.loader.access.join import JoinedShard, ShardReader
-from wdsproc.loader.access.shards import count_samples
+from wdsproc.loader.access.prefetch import Prefetcher
+from wdsproc.loader.access.shards import Shard, count_samples
+from wdsproc.loader.epochs.upcoming import Upcoming
 from wdsproc.terminal import count, warn
 
-OPEN_SHARDS = 64
+OPEN_SHARDS = 64  # More stay open if a loader reads from more at a time.
+_Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
 
 class Catalog:
-    def __init__(self, shards: Sequence[JoinedShard]) -> None:
-        self.shards = shards
-        self.is_remote = any(is_remote(it.location.address) for shard in shards for it in (shard.base, *shard.add_ons))
+    def __init__(self, shards: Sequence[JoinedShard], cache: DiskCache | None = None) -> None:
+        self.shards, self._cache = shards, cache
+        parts = [part for shard in shards for part in shard.parts]
+        self._is_remote = any(is_remote(part.location.address) for part in parts)
         count_samples([shard.base for shard in shards])
-        self.counts = np.array([shard.count() for shard in shards], np.int64)
+        self._uses_cache = any(part.is_copied or part.unpacked_size for part in parts)
+        self._last_prefetcher: Prefetcher | None = None
+        if any(shard.may_lack_samples for shard in shards):  # Then counting may open them.
+            self.counts = np.array(self._for_each(JoinedShard.count, list(shards)), np.int64)
+        else:
+            self.counts = np.array([shard.count() for shard in shards], np.int64)
         self.starts = np.concatenate([[0], self.counts.cumsum()])
         self.n_left_out = sum(shard.base.n_samples for shard in shards) - len(self)
         if self.n_left_out:
             warn(f"join leaves out {count(self.n_left_out, 'sample')} that an add-on lacks")
-        self._readers: LRUCache[int, ShardReader] = LRUCache(OPEN_SHARDS)
+        self._readers: OrderedDict[int, ShardReader] = OrderedDict()  # The most recently used come last.
+        self._most_open = OPEN_SHARDS
 
     def __len__(self) -> int:
         return int(self.starts[-1])
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_readers": LRUCache(OPEN_SHARDS)}
+        return self.__dict__ | {"_readers": OrderedDict(), "_last_prefetcher": None}
 
     @cached_property
     def fingerprint(self) -> str:
         """Of the content, so a dataset that was moved or copied keeps it."""
         digest = xxhash.xxh3_64(self.counts.astype("<i8").tobytes())
         for shard in self.shards:
-            digest.update("".join(part.digest for part in (shard.base, *shard.add_ons)).encode())
+            digest.update("".join(part.digest for part in shard.parts).encode())
         return digest.hexdigest()
 
+    def follow(self, upcoming: Upcoming) -> None:
+        """Learn, before each batch, which shards to keep open and which to fetch ahead."""
+        if (most_open := max(OPEN_SHARDS, len(upcoming.in_use))) != self._most_open:
+            self._most_open = most_open
+            self._readers = OrderedDict((it, self._readers[it]) for it in upcoming.in_use if it in self._readers)
+        if self._uses_cache:
+            self._prefetcher.follow(upcoming)
+
     def reader(self, shard: int) -> ShardReader:
-        return self._readers.get(shard) or self.readers([shard])[shard]
+        """For a look at the shard's keys and sizes, which is not worth a download."""
+        return self._open([shard])[shard]
 
     def readers(self, shards: Collection[int]) -> dict[int, ShardReader]:
-        """Remote shards are opened at the same time, since each takes a few requests."""
-        found = {shard: self._readers[shard] for shard in shards if shard in self._readers}
-        new = [shard for shard in shards if shard not in found]
-        found.update(zip(new, self.for_each(JoinedShard.open, new), strict=True))
-        self._readers.update(found)
+        """For reading one batch. Call `check_unchanged` afterwards."""
+        not_cached = self._prefetcher.wait_for(shards) if self._uses_cache else ()
+        found = self._open(shards)
+        return found | {shard: found[shard].by_range_where_not_cached() for shard in not_cached}
+
+    def check_unchanged(self, readers: Iterable[ShardReader]) -> None:
+        checks = (check for reader in readers for check in reader.to_check)
+        doubtful = [part for part, is_untouched in checks if not (is_untouched and is_untouched())]
+        self._for_each(Shard.check_stamp, doubtful)
+
+    @property
+    def _prefetcher(self) -> Prefetcher:
+        """A forked worker has neither its parent's threads nor its plan."""
+        if self._last_prefetcher is None or self._last_prefetcher.pid != os.getpid():
+            self._last_prefetcher = Prefetcher(self.shards, self._cache)
+        return self._last_prefetcher
+
+    def _open(self, shards: Collection[int]) -> dict[int, ShardReader]:
+        readers = self._readers
+        if new := [shard for shard in shards if shard not in readers]:
+            readers.update(zip(new, self._for_each(JoinedShard.open, [self.shards[it] for it in new]), strict=True))
+        found = {shard: readers[shard] for shard in shards}
+        for shard in shards:
+            readers.move_to_end(shard)
+        while len(readers) > self._most_open:
+            readers.popitem(last=False)
         return found
 
-    def for_each(self, function: Callable[[JoinedShard], _Result], shards: Iterable[int]) -> list[_Result]:
-        chosen = [self.shards[shard] for shard in shards]
-        return together(function, chosen) if self.is_remote else list(map(function, chosen))
+    def _for_each(self, function: Callable[[_Item], _Result], items: list[_Item]) -> list[_Result]:
+        """Remote shards are handled at the same time, since each takes a few requests."""
+        return together(function, items) if self._is_remote else list(map(function, items))
 
     def locate(self, wanted: int | str | tuple[str, str]) -> tuple[int, int]:
         """The shard and position of a sample's number, its key, or its shard's stem and its key."""

@@ -1,5 +1,6 @@
 """Pair a dataset's shards with add-on shards by stem, and their samples by key."""
 
+import copy
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,8 +9,11 @@ from wdsproc.errors import UsageError
 from wdsproc.format.dataset.dataset import Dataset
 from wdsproc.format.dataset.info import rival_field
 from wdsproc.format.samples.sample import Sample
-from wdsproc.format.storage.byte_sources import Source
+from wdsproc.format.storage.byte_sources import Source, WatchedFile
+from wdsproc.format.storage.disk_cache import DiskCache
+from wdsproc.format.storage.remote_sources import RemoteSource
 from wdsproc.format.tar.index import ShardIndex
+from wdsproc.loader.access.cache import CachedSource
 from wdsproc.loader.access.shards import Shard, shards_of
 
 
@@ -19,6 +23,10 @@ class JoinedShard:
     add_ons: list[Shard]
     lacks_add_on: bool = False  # Then none of its samples is whole.
     may_lack_samples: bool = False
+
+    @property
+    def parts(self) -> list[Shard]:
+        return [self.base, *self.add_ons]
 
     def check_origin(self, base_digest: str) -> None:
         """An add-on is made from the shard itself, or from the same input as the shard."""
@@ -38,43 +46,56 @@ class JoinedShard:
             return self.add_ons[0].n_samples
         return len(self.open()) if self.may_lack_samples else self.base.n_samples
 
-    def open(self, base: tuple[Source, ShardIndex] | None = None) -> "ShardReader":
-        return ShardReader(base or self.base.open(), [add_on.open() for add_on in self.add_ons])
-
-    def check_unchanged(self) -> None:
-        for shard in (self.base, *self.add_ons):
-            shard.check_unchanged()
+    def open(self) -> "ShardReader":
+        return ShardReader(self.parts, [part.open() for part in self.parts])
 
 
 class ShardReader:
     """The samples that the shard and all its add-ons have, in the shard's order."""
 
-    def __init__(self, base: tuple[Source, ShardIndex], add_ons: Sequence[tuple[Source, ShardIndex]]) -> None:
-        self._source, self._index = base
-        self._add_ons = add_ons
+    def __init__(self, parts: Sequence[Shard], opened: Sequence[tuple[Source, ShardIndex]]) -> None:
+        self._parts = parts
+        self._index, *self._add_on_indexes = (index for _, index in opened)
+        self._use([source for source, _ in opened])
         self._rows: Sequence[int] = range(len(self._index))
         self.keys = self._index.keys
-        if add_ons:
-            self._rows = [row for row, key in enumerate(self.keys) if all(key in it.position_of for _, it in add_ons)]
+        if add_ons := self._add_on_indexes:
+            self._rows = [row for row, key in enumerate(self.keys) if all(key in it.position_of for it in add_ons)]
             self.keys = [self.keys[row] for row in self._rows]
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def sample(self, position: int) -> Sample:
-        sample = self._index.sample(self._rows[position], self._source)
-        for source, index in self._add_ons:
-            sample = sample.overlaid(index.sample(index.position_of[sample.key], source))
+        sample = self._index.sample(self._rows[position], self._sources[0])
+        for number, index in enumerate(self._add_on_indexes, 1):
+            sample = sample.overlaid(index.sample(index.position_of[sample.key], self._sources[number]))
         return sample
 
+    def by_range_where_not_cached(self) -> "ShardReader":
+        """A reader for one batch, whose remote members can then be fetched together."""
+        reader = copy.copy(self)
+        reader._use([it.current() if isinstance(it, CachedSource) else it for it in self._sources])
+        return reader
 
-def join_shards(base: Dataset, add_ons: Sequence[Dataset]) -> list[JoinedShard]:
-    joined = [JoinedShard(shard, []) for shard in shards_of(base)]
+    def _use(self, sources: Sequence[Source]) -> None:
+        self._sources = sources
+        self.reads_by_range = any(isinstance(source, RemoteSource) for source in sources)
+        # A copy in the cache cannot change, so its part needs no check. An open file has a quick one.
+        self.to_check = [
+            (part, source.is_untouched if isinstance(source, WatchedFile) else None)
+            for part, source in zip(self._parts, sources, strict=True)
+            if isinstance(source, RemoteSource) or not part.is_copied
+        ]
+
+
+def join_shards(base: Dataset, add_ons: Sequence[Dataset], cache: DiskCache | None = None) -> list[JoinedShard]:
+    joined = [JoinedShard(shard, []) for shard in shards_of(base, cache)]
     if field := rival_field([dataset.info for dataset in (base, *add_ons)]):
         raise UsageError(f"two of the joined datasets have different fields called {field}. Rename a step")
     for dataset in add_ons:
         name = ", ".join(dataset.infos) or "from a pipe"
-        by_stem = {shard.location.stem: shard for shard in shards_of(dataset)}
+        by_stem = {shard.location.stem: shard for shard in shards_of(dataset, cache)}
         if not all(shard.source_digest for shard in by_stem.values()):
             raise UsageError(f"the add-on {name} was not written by `wdsproc run`, so nothing says what it belongs to")
         for stems in (dataset.shards, base.shards):
