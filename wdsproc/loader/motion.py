@@ -78,6 +78,7 @@ class MotionDataset(Loadable):
         return self._items([number], [np.random.default_rng(int(torch.randint(1 << 62, ())))])[0]
 
     def fetch(self, request: BatchRequest) -> list[Values]:
+        self.samples.catalog.follow(request.upcoming)
         numbers = (self._starts[request.addresses[:, 0]] + request.addresses[:, 1]).tolist()
         seeds = (np.random.SeedSequence(request.seed, spawn_key=(request.epoch, number)) for number in numbers)
         return self._items(numbers, list(map(np.random.default_rng, seeds)))
