@@ -12,6 +12,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from wdsproc.loader.epochs.upcoming import Upcoming, upcoming_by_batch
+
 Remainder = Literal["pad", "drop", "exact"]
 Pieces = np.ndarray  # A row each: shard, start and stop in that shard's order for the epoch.
 
@@ -76,6 +78,16 @@ class EpochOrder:
                     left.append(group[group[:, 1] < group[:, 2]])
                 taken = max(0, taken - size)
         return np.concatenate([*left, pool.cut(stop, pool.size)])  # With those that `drop` gave to nobody.
+
+    def upcoming(
+        self, rank: int, shares: RankShares, earlier: Sequence[RankShares], batch_size: int
+    ) -> Iterator[Upcoming]:
+        """For each batch that is cut from `addresses`, the shards that the rank needs from there on."""
+        pool = self._pool_after(earlier)
+        start, stop = share_bounds(pool.size, rank, shares.world_size, shares.remainder)
+        pieces = pool.cut(start, stop)
+        groups = self._groups(pieces) if self.shuffle else list(pieces[:, None])  # In order, one is read at a time.
+        return upcoming_by_batch(groups, shares.taken, batch_size)
 
     def _groups(self, pieces: Pieces) -> list[Pieces]:
         return np.array_split(pieces, -(-len(pieces) // self.mix)) if len(pieces) else []

@@ -103,8 +103,9 @@ class Batches:
         refuse_accelerate_wrapper()
         self.sampler.settle_rank()
         position = self.sampler.position
-        order = position.order
-        return (BatchRequest(rows, order.seed, order.epoch) for rows in self._rows(position, self.sampler.rank))
+        order, rank = position.order, self.sampler.rank
+        upcoming = order.upcoming(rank, position.shares, position.earlier, self.batch_size)
+        return (BatchRequest(rows, order.seed, order.epoch, next(upcoming)) for rows in self._rows(position, rank))
 
     def _count(self, n_samples: int) -> int:
         return n_samples // self.batch_size if self.drop_last else -(-n_samples // self.batch_size)
