@@ -2,6 +2,7 @@
 
 import io
 
+import av
 import numpy as np
 import pytest
 import torch
@@ -78,3 +79,12 @@ def test_the_loader_warns_once_of_an_animation_read_as_a_picture(tmp_path, capsy
     write_tar(tmp_path / "s.tar", {f"{key}.webp": animation("WEBP") for key in "ab"})
     assert [sample["webp"].shape for sample in ShardDataset(tmp_path).stream()] == [(3, 24, 32)] * 2
     assert capsys.readouterr().err.count("`as: video`") == 1
+
+
+def test_forked_workers_decode_after_the_trainer_has_used_ffmpegs_threads(tmp_path):
+    write_tar(tmp_path / "s.tar", {"a.mp4": VIDEO})
+    with av.open(io.BytesIO(VIDEO)) as container:
+        next(container.decode(video=0)).reformat(640, 480, "rgb24", threads=4)
+    dataset = ShardDataset(tmp_path, {"clip": {"field": "mp4", "as": "video", "frames": 4}})
+    (batch,) = make_loader(dataset, num_workers=1, multiprocessing_context="fork", timeout=30)
+    assert torch.equal(batch["clip"][0], FRAMES[:4])

@@ -89,7 +89,7 @@ class Preprocessing:
 
     def normalise(self, pixels: torch.Tensor) -> torch.Tensor:
         offset, factor = _affine(self, pixels.device)
-        return pixels.to(torch.float32, memory_format=torch.contiguous_format, copy=True).mul_(factor).add_(offset)
+        return pixels.contiguous().to(torch.float32, copy=True).mul_(factor).add_(offset)
 
     def _shrink_turned(self, frame: np.ndarray, size: tuple[int, int]) -> torch.Tensor:
         """A turned view is shrunk as it lies in memory, and turned afterwards. The values are the same."""

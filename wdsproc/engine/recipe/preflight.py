@@ -49,7 +49,7 @@ def _check(location: ShardLocation, fields: tuple[str, ...], steps: Sequence[Res
         problem = f"step {step.name}: in {location}, {selector.missing(fields)}"
         if not selector.has_default:
             raise UsageError(problem)
-        warn(f"warning: {problem}. All of that shard's samples get the default")
+        warn(f"warning: {problem.removesuffix('.')}\nAll of that shard's samples get the default.")
     names = {field.lower() for field in fields}
     for step in steps:
         for field in (step.name + suffix for suffix in step.step.suffixes or []):

@@ -13,6 +13,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from wdsproc.engine.recipe.recipe_file import read_recipe_file
 from wdsproc.errors import UsageError, suggestion
+from wdsproc.format.samples.options import Options
 from wdsproc.format.samples.selectors import FieldFilter
 from wdsproc.format.storage.addresses import (
     CACHED,
@@ -166,6 +167,8 @@ def _validate(model: type[_Model], content: dict[str, Any], where: str, folder: 
 
 def _problem(detail: Mapping[str, Any], keys: list[str]) -> str:
     if detail["type"] == "extra_forbidden":
+        if "from" in keys and (key := detail["loc"][0]) in ("as", "default", *Options.model_fields):
+            return f"unknown key. It belongs in the selector, as in from: {{field: ..., {key}: ...}}"
         return "unknown key." + (suggestion(str(detail["loc"][0]), keys) or f" The keys are {', '.join(keys)}")
     if detail["type"] == "missing":
         return "this key is missing"

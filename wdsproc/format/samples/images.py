@@ -77,7 +77,8 @@ class PendingPixels(PendingFrames):
             if image.shape != first:
                 raise SampleError(
                     f"the frames differ in size: {images[0].field} is {first[1]} x {first[0]}, "
-                    f"but {image.field} is {image.shape[1]} x {image.shape[0]}"
+                    f"but {image.field} is {image.shape[1]} x {image.shape[0]}. "
+                    "To stretch them to one size, give the selector `size: [height, width]`"
                 )
         self.shape = (len(images), *first) if is_sequence else first
         super().__init__(math.prod(self.shape))

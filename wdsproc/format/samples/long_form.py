@@ -25,11 +25,14 @@ class LongForm:
     def parse(cls, spec: Spec, rules: Mapping[str, Any] | None) -> "LongForm":
         written = {"field": spec} if isinstance(spec, str) else spec
         if not (isinstance(written, Mapping) and isinstance(written.get("field"), str)):
-            raise UsageError(f"a selector is text, or a mapping such as {{field: mp4, as: video}}, not {spec!r:.80}")
+            raise UsageError(
+                f"a selector is text, or a mapping whose `field` is text, such as {{field: 'jpg;png', as: image}}, "
+                f"not {spec!r:.80}"
+            )
         text, kind = written["field"], written.get("as")
         for key in written:
             if key not in _KEYS:
-                hint = suggestion(str(key), _KEYS) or f" The keys are {', '.join(_KEYS)}"
+                hint = f"{suggestion(str(key), _KEYS)} The keys are {', '.join(_KEYS)}"
                 raise UsageError(f"the selector '{text}' has the unknown key '{key}'.{hint}")
         if kind is not None and kind not in list(KINDS):
             raise UsageError(f"the selector '{text}': `as` is one of {', '.join(KINDS)}, not {kind!r}")
@@ -39,6 +42,8 @@ class LongForm:
         except ValidationError as error:
             name = error.errors()[0]["loc"][0]
             problem = error.errors()[0]["msg"].removeprefix("Value error, ").removeprefix("Input ")
+            if name == "size":
+                problem = "should be the short side in pixels, or [height, width]"
             raise UsageError(f"the selector '{text}': {name}: {problem} (found {given[str(name)]!r:.80})") from None
         if options.start == "random" and options.frames is None:
             raise UsageError(f"the selector '{text}': `start: random` needs `frames`, the length of a clip")

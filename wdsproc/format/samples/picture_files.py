@@ -41,7 +41,8 @@ def open_picture(data: bytes) -> "Image":
         is_heic = _HEIF.match(data) and b"avif" not in data[: int.from_bytes(data[:4], "big")]
         image = _open_heic(data) if is_heic else Image.open(io.BytesIO(data), formats=_FORMATS)
     except UnidentifiedImageError:
-        raise SampleError(f"not an image, or a damaged one: it starts with {data[:16]!r}") from None
+        hint = ". It looks like a video, which needs `as: video`" if data[4:8] == b"ftyp" else ""
+        raise SampleError(f"not an image, or a damaged one: it starts with {data[:16]!r}{hint}") from None
     except Image.DecompressionBombError:
         raise limits.IMAGE_PIXELS.refusal("the image") from None
     except ValueError as error:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from wdsproc.errors import SampleError, require_extra
-from wdsproc.format.samples import jpeg, picture_files
+from wdsproc.format.samples import codecs, jpeg, picture_files, text
 from wdsproc.format.samples.appearance import NO_TURN
 from wdsproc.format.samples.member import Member
 from wdsproc.format.samples.options import Options, Size
@@ -25,6 +25,8 @@ _FFMPEG_CODECS = {"PNG": "png", "TIFF": "tiff"}
 def open_raw(field: str, member: Member, options: Options) -> Pending:
     if picture_files.is_picture(member.head()):
         return _RawPicture(field, member.read(), options)
+    if codecs.extension(field) in codecs.DECODERS.keys() | codecs.JSON_EXTENSIONS | text.EXTENSIONS:
+        raise SampleError("`as: raw` is for pictures and videos. Leave it out to read this field")
     return _RawVideo(field, member, options)
 
 

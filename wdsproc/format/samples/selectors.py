@@ -30,6 +30,8 @@ class Selector:
         self._form, self._needs = LongForm.parse(spec, needs.rules), needs
         self.text, self.options, self._kind = self._form.text, self._form.options, self._form.kind
         self.has_default = "default" in self._form.written
+        if self.text.lstrip().startswith("{") and self.text.rstrip().endswith("}") and ": " in self.text:
+            raise UsageError(f"the selector '{self.text}' is text. For the long form, give a mapping, without quotes")
         names, colon, expression = self.text.partition(":")
         self.patterns = tuple(name.strip().lower() for name in names.split(";"))
         if not all(self.patterns):
@@ -136,6 +138,8 @@ class Selector:
         if found is not None or self.has_default:
             return found
         path = self._expression.expression
+        if isinstance(value, bytes):
+            raise SampleError(f"{field} is read as bytes, which have no '{path}'. For tensors, add `as: tensor`")
         if _is_null(self._expression, value):
             raise SampleError(f"{field}: '{path}' is null. Give the selector a `default:` for such samples")
         known = f". Its keys are: {name_some(map(str, value))}" if isinstance(value, dict) else ""

@@ -20,6 +20,8 @@ def decode_tensors(data: bytes) -> Any:
         limits.INFLATED_BYTES.check(inflated - len(data), "the unpacked member")
     elif data[8:9] == b"{":  # The length of a JSON header, and then that header.
         return safetensors.torch.load(data)
+    elif not data.startswith(b"\x80"):  # Older torch files are pickles.
+        raise SampleError(f"neither a torch nor a safetensors file: it starts with {data[:16]!r}")
     try:
         value = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:

@@ -1,7 +1,10 @@
 """Video files, decoded a frame at a time with PyAV. A damaged or cut file raises where that shows."""
 
+import gc
 import io
+import os
 import re
+import threading
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
@@ -23,6 +26,11 @@ _CONTAINERS = {"format_whitelist": "mov,matroska,avi,gif,mpegts,flv", "protocol_
 _DURATION_SLACK = 0.5
 _GIF_HEADER_BYTES, _GIF_DESCRIPTOR_BYTES = 13, 10
 _BT2020_CONSTANT_LUMINANCE = 10
+_own = threading.local()
+
+# A forked loader worker has none of FFmpeg's threads. If it collected a decoder that its parent had left as garbage,
+# it would wait for them for ever.
+os.register_at_fork(after_in_child=gc.freeze)
 
 
 @contextmanager
@@ -128,13 +136,17 @@ def to_rgb(
     options: dict[str, Any] = {"format": "rgba" if has_alpha else "rgb24", "threads": 1}
     if size and size != (frame.height, frame.width):
         options |= {"height": size[0], "width": size[1], "interpolation": "BICUBIC"}
+    # PyAV's own converter may have threads from the user's calls, which would hang a forked worker in the same way.
+    if not hasattr(_own, "converter"):
+        _own.converter = av.video.reformatter.VideoReformatter()
     try:
-        pixels = frame.to_ndarray(**options)
+        converted = _own.converter.reformat(frame, **options)
     except av.error.OSError:  # FFmpeg converts only the common matrices, so the nearest of those stands in.
         nearest = "BT2020" if frame.colorspace >= _BT2020_CONSTANT_LUMINANCE else "ITU601"
-        pixels = frame.to_ndarray(**options, src_colorspace=nearest, dst_colorspace=nearest)
+        converted = _own.converter.reformat(frame, **options, src_colorspace=nearest, dst_colorspace=nearest)
         if notices is not None:
             notices.add("videos_with_rare_colour_matrix")
+    pixels: np.ndarray = converted.to_ndarray()
     return over_background(pixels, background) if has_alpha else pixels
 
 
