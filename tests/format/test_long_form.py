@@ -95,7 +95,7 @@ def test_a_default_stands_in_for_a_missing_field_and_for_null():
 @pytest.mark.parametrize(
     ("spec", "message"),
     [
-        ({"as": "video"}, "a mapping such as"),
+        ({"as": "video"}, "a mapping whose `field` is text"),
         ({"field": "mp4", "as": "movie"}, "`as` is one of image, raw, video"),
         ({"field": "mp4", "as": ["video"]}, "`as` is one of"),
         ({"field": "mp4", "as": "video", "frame": 8}, "unknown key 'frame'. Did you mean 'frames'"),
