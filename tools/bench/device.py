@@ -34,10 +34,13 @@ def main(folder: Path) -> None:
 
 
 def _save_models(folder: Path) -> tuple[Path, Path]:
-    """The vision model has DINOv2-small's outputs. It has no layers, because torch's meta kernels are slow Python."""
+    """The vision model has DINOv2-small's outputs, but no layers and no position embeddings to interpolate.
+
+    torch's meta kernels are slow Python, and would take far more of the CPU than launching real kernels does.
+    """
     from bench import random_models as models
 
-    vision = models.save_dinov2(folder / "vision", models.DINOV2_SMALL | {"num_hidden_layers": 0})
+    vision = models.save_dinov2(folder / "vision", models.DINOV2_SMALL | {"num_hidden_layers": 0, "image_size": 224})
     return vision, models.save_sentence_t5(folder / "text", models.TINY_T5)
 
 

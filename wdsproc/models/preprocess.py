@@ -74,9 +74,13 @@ class Preprocessing:
             pixels = self._shrink_turned(frame, size)
         else:
             pixels = self._resample_bytes(_channels_last(frame), size)
-        crop_height, crop_width = self.crop or size
-        cropped = _centre(_centre(pixels, 3, crop_width), 2, crop_height)
-        return np.ascontiguousarray(cropped.numpy()[0].transpose(1, 2, 0))
+        height, width = self.crop or size
+        if height > size[0] or width > size[1]:
+            pixels = _centre(_centre(pixels, 3, width), 2, height)
+        # Even torch's views give up the GIL and must wait for it again, which costs far more than they do.
+        resized = pixels.numpy()[0].transpose(1, 2, 0)
+        top, left = (resized.shape[0] - height) // 2, (resized.shape[1] - width) // 2
+        return np.ascontiguousarray(resized[top : top + height, left : left + width])
 
     def resize(self, frames: torch.Tensor) -> torch.Tensor:
         """From uint8 (N, H, W, 3) to float32 (N, 3, h, w), on any device."""
@@ -136,7 +140,8 @@ def _affine(preprocessing: Preprocessing, device: torch.device) -> tuple[torch.T
 
 def _channels_last(frame: np.ndarray) -> torch.Tensor:
     """(1, 3, H, W). With the channels last in memory, torch has a vectorised kernel for bytes."""
-    return torch.from_numpy(np.require(frame, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
+    batch = np.require(frame, requirements=["C", "W"]).reshape(1, *frame.shape)
+    return torch.from_numpy(batch.transpose(0, 3, 1, 2))
 
 
 def _centre(pixels: torch.Tensor, axis: int, length: int) -> torch.Tensor:
