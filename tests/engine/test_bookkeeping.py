@@ -327,3 +327,24 @@ def test_a_retry_that_fails_is_finished_by_a_plain_run(flaky):
     assert not flaky.run(part="0/2").outputs[0].complete
     (flaky.folder / "outage").unlink()
     assert flaky.run().encoded["a"] == 2 and list(flaky.rejected()) == ["0006"]
+
+
+def test_notes_and_rejects_do_not_outlive_a_shard_whose_record_is_lost(job):
+    write_numbered(job.raw, [2, 1])
+    job.write({"s": counting("sieve", tag="s", rejected=[2])}, max_rejects=1).run()
+    (job.raw / "s1.tar").rename(job.raw / "s2.tar")
+    (job.out / ".wdsproc/manifest.jsonl").unlink()
+    job.run()
+    for folder in ("notes", "rejects"):
+        assert [path.stem for path in (job.out / ".wdsproc" / folder).iterdir()] == ["s2"]
+
+
+def test_verify_misses_no_shard_for_want_of_dataset_info(done):
+    before = done.shard_bytes()
+    (done.out / "dataset_info.json").unlink()
+    (done.out / "s1.tar").unlink()
+    verdict = verify(done.out)
+    assert not verdict.is_ok and "dataset_info.json: it is missing" in str(verdict)
+    mark_for_repair(verdict)
+    done.run()
+    assert verify(done.out).is_ok and done.shard_bytes() == before

@@ -292,7 +292,8 @@ def test_the_first_runs_precision_and_revision_are_reused(job, monkeypatch):
     ) and unpinned.fingerprint != first.fingerprint
 
 
-def test_a_forced_run_that_fails_is_finished_by_a_plain_one(job):
+@pytest.mark.parametrize("loses_state", [False, True])
+def test_a_forced_run_that_fails_is_finished_by_a_plain_one(job, loses_state):
     write_numbered(job.raw, [1, 1])
     source = """
         def step(batch):
@@ -306,6 +307,8 @@ def test_a_forced_run_that_fails_is_finished_by_a_plain_one(job):
     (job.folder / "value").write_text("-2")
     with pytest.raises(RunFailed):
         job.run(force=True)
+    if loses_state:
+        (job.out / ".wdsproc/run.json").unlink()
     (job.folder / "value").write_text("2")
     assert job.run().encoded == {"new": 1} and job.arrays() == {"0000": 2, "0001": 2}
     assert not job.run().workers

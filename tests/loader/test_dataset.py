@@ -191,3 +191,22 @@ def test_masks_are_not_taken_for_frames(tmp_path):
 def test_folders_with_different_models_under_one_name_get_a_warning(made, capsys):
     ShardDataset([made / "out", made / "rival"])
     assert "made a.npy with different models or options" in capsys.readouterr().err
+
+
+def test_a_stray_copy_of_a_shard_is_named(made, tmp_path, capsys):
+    out = shutil.copytree(made / "out", tmp_path / "out")
+    ShardDataset(out)
+    assert not capsys.readouterr().err
+    shutil.copy(out / "s0.tar", out / "s0 (copy).tar")
+    ShardDataset(out)
+    assert f"does not list: {out}/s0 (copy).tar" in capsys.readouterr().err
+
+
+def test_a_damaged_shard_that_is_restored_with_its_time_is_read(made, tmp_path):
+    out = shutil.copytree(made / "out", tmp_path / "out", ignore=shutil.ignore_patterns(".wdsproc"))
+    (out / "s0.tar").write_bytes((out / "s0.tar").read_bytes().replace(b"sample 0", b"sample X"))
+    shutil.copystat(made / "out/s0.tar", out / "s0.tar")
+    with pytest.raises(ShardError, match="not the file that"):
+        ShardDataset(out)[0]
+    shutil.copy2(made / "out/s0.tar", out / "s0.tar")
+    assert ShardDataset(out)[0]["txt"] == "sample 0"

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from wdsproc.errors import name_some
 from wdsproc.format.dataset.discovery import ShardLocation
-from wdsproc.format.dataset.info import Info, is_from_run
+from wdsproc.format.dataset.info import INFO_NAME, Info, is_from_run
 from wdsproc.format.dataset.ledger import MANIFEST
 from wdsproc.format.dataset.output_folder import STATE, OutputFolder, constants_name, notes_name, rejects_name
 from wdsproc.format.dataset.records import Record
@@ -16,6 +16,8 @@ _DAMAGED = "it is missing or damaged"
 
 def damaged_bookkeeping(store: OutputFolder, info: Info) -> dict[str, str]:
     """What is wrong, by the file's name in the folder. A copy without any bookkeeping has nothing wrong with it."""
+    if not info and store.has_bookkeeping():
+        return {INFO_NAME: "it is missing, so nothing tells whether all shards are there"}
     if not (is_from_run(info) and store.has_bookkeeping()):
         return {}
     damaged = {} if store.read_state_file() else {STATE: _DAMAGED}

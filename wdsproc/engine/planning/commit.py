@@ -69,8 +69,8 @@ def begin(plan: Plan, pins: dict[str, Any]) -> None:
     # Marked in their records, these shards are pending for other parts too, and after an interruption.
     retried = (todo.previous for todo in plan.todo if todo.previous and todo.previous.retry_rejected)
     together(store.ledger.write, retried)
-    if plan.part:  # Parts overwrite each other's state, so only the records can say what is forced.
-        together(store.ledger.forget, (todo.location.stem for todo in plan.todo if "forced" in todo.reasons))
+    # The state may be lost, and parts overwrite each other's. So the records too must say what is forced.
+    together(store.ledger.forget, (todo.location.stem for todo in plan.todo if "forced" in todo.reasons))
     together(store.ledger.forget, discarded)
     together(store.remove_shard, discarded)
 
@@ -94,6 +94,7 @@ def finish_if_done(plan: Plan, pins: dict[str, Any]) -> None:
     state.identities = {step.fingerprint: step.public_identity for step in plan.steps}
     store.write_state(state)
     store.keep_constants_of(state.identities)
+    store.keep_notes_and_rejects_of(latest.current)
     store.forget_failures()
     store.write_info(_describe(latest, records) | {PINS_KEY: choices})
     store.forget_last_info()

@@ -40,6 +40,12 @@ class Dataset:
         """The shard's entry in `shardlist`, if wdsproc wrote it."""
         return self._listings.get((shard.place, split(shard.address)[1]))
 
+    def unlisted(self) -> list[str]:
+        """Shards that lie in a folder of ours and are not ours, such as a stray copy."""
+        ours = {folder for folder, info in self.infos.items() if is_ours(info)}
+        inside = (shard for shard in self.shards if shard.folder in ours and not shard.is_pipe)
+        return [str(shard) for shard in inside if self.listing(shard) is None]
+
     @cached_property
     def _listings(self) -> dict[tuple[str, str], dict[str, Any]]:
         places = ((public(folder), info) for folder, info in self.infos.items())
@@ -56,6 +62,8 @@ def open_dataset(addresses: Addresses, base: Path = Path()) -> Dataset:
             f"dataset_info.json lists shards that are missing: {name_some(dataset.missing)}. "
             "Restore them, or name the remaining ones with a glob"
         )
+    if strays := dataset.unlisted():
+        warn(f"warning: reading shards that their folder's dataset_info.json does not list: {name_some(strays)}")
     if field := rival_field(dataset.infos.values()):
         makers = filter(None, (step_of_field(info, field) for info in dataset.infos.values()))
         has_both_rules = len({"pictures" in step for step in makers}) > 1

@@ -173,8 +173,16 @@ class OutputFolder:
         self.folder.update(constants_name(fingerprint), checked_mapping(constants))
 
     def keep_constants_of(self, fingerprints: Iterable[str]) -> None:
-        names = {f"{_CONSTANTS}/{name}" for name in self.folder.entries(_CONSTANTS)}
-        self.folder.remove(names - set(map(constants_name, fingerprints)))
+        self._keep_only(_CONSTANTS, map(constants_name, fingerprints))
+
+    def keep_notes_and_rejects_of(self, stems: Collection[str]) -> None:
+        """A shard that wrote no sample has only these files, and nothing else finds them once its record is lost."""
+        self._keep_only(NOTES, map(notes_name, stems))
+        self._keep_only(REJECTS, map(rejects_name, stems))
+
+    def _keep_only(self, folder: str, names: Iterable[str]) -> None:
+        found = {f"{folder}/{name}" for name, stamp in self.folder.entries(folder).items() if stamp}
+        self.folder.remove(found - set(names))
 
 
 def shard_name(stem: str) -> str:

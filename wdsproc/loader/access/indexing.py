@@ -52,9 +52,12 @@ class IndexedShard:
         """The index, and the digest of the shard that it was made from."""
         digest = self.ensure().digest
         if (index := ShardIndex.parse(self._index.read_bytes(), digest)) is None:
-            self._summary.unlink(missing_ok=True)
+            self.forget()
             return self.read()
         return index, digest
+
+    def forget(self) -> None:
+        self._summary.unlink(missing_ok=True)
 
     def _build(self) -> Summary:
         location, folder, unpacked_size = self._location, self._indexes.folder, None

@@ -58,8 +58,11 @@ class Shard:
         with error_context(self.location):
             source, index = self._source(), self._stored_index()
             if index is None:
-                index, digest = IndexedShard(self.location, self.cache).read()
+                indexed = IndexedShard(self.location, self.cache)
+                index, digest = indexed.read()
                 is_right = digest == self.digest
+                if not is_right:
+                    indexed.forget()  # The right file may be restored with the same size and time.
             else:
                 is_right = index.describes(source)
         self.check_unchanged()
