@@ -6,6 +6,7 @@ import importlib.util
 import re
 import socket
 from collections.abc import Iterable
+from typing import Any
 
 _USER_AND_PASSWORD = re.compile(r"(?<=://)[^/\s@:]*:[^/\s]*@|(?<=https://)[^/\s]*@|(?<=http://)[^/\s]*@")
 _QUERY = re.compile(r"""(https?://[^\s?'"]*|://[^\s?'"]*(?=\?\S*=))\?\S+?(?=[:,.;)'"]*(?:\s|$))""")
@@ -94,3 +95,9 @@ def explain(error: BaseException) -> str:
             return f"{where}the disk is full ({error.strerror}). Free some space and run again"
         return where + error.strerror
     return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def check_at_least(least: int, **arguments: Any) -> None:
+    for name, value in arguments.items():
+        if value is None or isinstance(value, str) or value < least:
+            raise UsageError(f"{name} must be a number of at least {least}, not {value!r}")

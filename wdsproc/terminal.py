@@ -1,5 +1,6 @@
 """Text for people: warnings and progress on stderr, sizes, durations and tables."""
 
+import re
 import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -37,6 +38,19 @@ def tally(counts: Mapping[str, float | None]) -> str:
 
 def size(nbytes: float) -> str:
     return filesize.decimal(round(nbytes))
+
+
+def parse_size(given: int | float | str) -> int | None:
+    """The bytes in a size such as "1.5GB", or None if it is not one."""
+    from pydantic import ByteSize, TypeAdapter, ValidationError
+
+    # pydantic ignores whatever follows the first number and word, and would read "1,5GB" as one byte.
+    if isinstance(given, bool) or (isinstance(given, str) and not re.fullmatch(r"\s*\d*\.?\d+\s*\w*\s*", given)):
+        return None
+    try:
+        return int(TypeAdapter(ByteSize).validate_python(given))
+    except (ValidationError, OverflowError):
+        return None
 
 
 def duration(seconds: float) -> str:

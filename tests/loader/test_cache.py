@@ -309,7 +309,7 @@ def test_what_the_released_caches_hold_is_still_used(site, private_cache, tmp_pa
     assert ShardDataset(packed)[0]["txt"] == "sample 0" and summary.read_text() == released
 
 
-@pytest.mark.parametrize("size", ["much", "", 0, -1, True, float("inf")])
+@pytest.mark.parametrize("size", ["much", "", "1,5GB", "1,500kB", "1.2.3GB", "2 000 MB", 0, -1, True, float("inf")])
 def test_a_wrong_size_is_refused(made, size):
     with pytest.raises(UsageError, match="cache_size must be a size such as '200GB'"):
         ShardDataset(made / "out", cache_size=size)

@@ -212,6 +212,13 @@ def test_accelerate_refuses_what_would_lose_samples(runs, world):
         assert ("3 cannot be divided" in results["indivisible"]) == (world == 2)
 
 
+def test_accelerate_divides_a_stream_once_or_refuses(runs, world):
+    for results in runs.of("accelerate", world):
+        streams = results["streams"]
+        assert streams["whole"] == [EVERY_SAMPLE] * 3
+        assert ["stream(world_size=1, seed=0)" in message for message in streams["refusals"]] == [world == 2] * 3
+
+
 def test_trainer_resumes_with_the_very_next_batch(runs, world):
     for rank, results in enumerate(runs.of("trainer", world)):
         expected = joined(runs.bare(rank, world))
@@ -235,5 +242,7 @@ def test_trainer_refuses_what_would_be_wrong_and_names_the_line(runs, world):
     for results in ranks:
         assert "wdsproc.accept_loaders(trainer)" in results["no line"]
         assert "collate_fn=collator" in results["collator"]
+        assert "(seed from 7 to 8)" in results["as many batches"]
+        assert "(batch_size from 7 to 8)" in results["as many batches"]
         assert ["ignore_data_skip=True" in message for message in results["changed"]] == [True, True]
     assert_each_once(numbers(joined(results["epoch again"] for results in ranks)), n_repeated=world - 1)

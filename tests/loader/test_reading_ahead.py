@@ -78,6 +78,11 @@ def test_a_seeded_stream_repeats_between_runs_and_not_between_passes(tmp_path, n
     assert len({value for samples in (first, second, other) for _, *noise in samples for value in noise}) == 360
 
 
+def test_a_stream_shuffles_within_a_shard_when_shuffle_is_true(tmp_path):
+    keys = [sample["__key__"] for sample in ShardDataset(write_numbered(tmp_path, [30])).stream(True, seed=0)]
+    assert len(keys) == 30 and keys != sorted(keys)
+
+
 def test_a_stream_fetches_one_shard_ahead_and_raises_in_turn(site):
     (site.root / "s2.tar").write_bytes((site.root / "s2.tar").read_bytes()[:2048])
     samples = iter(ShardDataset(f"{site.url}/s{{0..3}}.tar").stream(0))

@@ -9,6 +9,7 @@ from typer import Argument, Option, Typer
 from wdsproc.cli.common import Shards, show
 from wdsproc.errors import UsageError, require_extra
 from wdsproc.ranges import parse_ranges
+from wdsproc.terminal import parse_size
 
 if TYPE_CHECKING:
     from wdsproc.convert.writer import ShardLimits
@@ -128,11 +129,8 @@ def _windows(text: str) -> dict[str, list[float]]:
 
 
 def _limits(max_samples: int, max_size: str) -> "ShardLimits":
-    from pydantic import ByteSize, TypeAdapter, ValidationError
-
     from wdsproc.convert.writer import ShardLimits
 
-    try:
-        return ShardLimits(max_samples, int(TypeAdapter(ByteSize).validate_python(max_size)))
-    except ValidationError:
-        raise UsageError(f"--max-size takes a size such as 500MB or 2GiB, not '{max_size}'") from None
+    if (max_bytes := parse_size(max_size)) is None:
+        raise UsageError(f"--max-size takes a size such as 500MB or 2GiB, not '{max_size}'")
+    return ShardLimits(max_samples, max_bytes)

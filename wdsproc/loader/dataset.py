@@ -95,6 +95,8 @@ class ShardDataset(Loadable):
 
         if lacking := [shard.base.location.stem for shard in self._shards if shard.lacks_add_on]:
             warn(f"join leaves out {len(lacking):,} shards that an add-on lacks, such as {lacking[0]}")
+        if shuffle is True:  # As a size, this would be a buffer of one, which shuffles nothing.
+            shuffle = 1000
         stored = StoredSamples(self._shards, self._fields.needed, shuffle > 0, rank, world_size, shuffle, seed)
         pipeline: Pipeline = Pipeline(stored).map(partial(self._decode_stored, stored))
         return pipeline

@@ -10,13 +10,14 @@ import torch
 import webdataset
 from torch.utils.data import get_worker_info
 
-from wdsproc.errors import UsageError
+from wdsproc.errors import UsageError, check_at_least
 from wdsproc.format.dataset.shard import error_context
 from wdsproc.format.samples.sample import Sample
 from wdsproc.loader.access.join import JoinedShard
 from wdsproc.loader.access.whole_shards import open_in_turn
 from wdsproc.loader.batches.fields import Stored
 from wdsproc.loader.epochs.ranks import rank_and_world_size
+from wdsproc.loader.frameworks.callers import check_stream_under_accelerate
 from wdsproc.terminal import count, warn
 
 _MOST_WORKERS = 1024
@@ -49,14 +50,15 @@ class StoredSamples:
         self.epoch = 0  # Of this process's current pass.
         self._next_epochs = None
         if self.seed is not None:
-            if self.seed < 0:
-                raise UsageError("seed must be at least 0")
+            check_at_least(0, seed=self.seed)
             # By worker, in shared memory: a DataLoader starts each pass with new copies of the pipeline.
             self._next_epochs = torch.zeros(_MOST_WORKERS, dtype=torch.int64, device="cpu").share_memory_()
 
     def set_epoch(self, epoch: int) -> None:
         if epoch < 0:
             raise UsageError(f"there is no epoch {epoch}")
+        _, world_size = rank_and_world_size(self.rank, self.world_size)
+        check_stream_under_accelerate(world_size, is_repeatable=self.seed is not None or not self.shuffle_shards)
         if self._next_epochs is not None:
             self._next_epochs.fill_(epoch)
 

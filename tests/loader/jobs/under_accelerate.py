@@ -6,7 +6,9 @@ import torch
 import under_trainer
 from accelerate import Accelerator, DataLoaderConfiguration, skip_first_batches
 from accelerate.data_loader import prepare_data_loader
+from accelerate.utils import gather_object
 from shared import BATCH_SIZE, DATASET, FOLDER, N_EPOCHS, WORLD_SIZE, described, loader, refusal, save
+from torch.utils.data import DataLoader
 
 CHECKPOINT = FOLDER / f"accelerate-{WORLD_SIZE}"
 N_BATCHES = -(-len(DATASET) // (BATCH_SIZE * WORLD_SIZE))
@@ -101,6 +103,15 @@ def gathered(n_skipped=0, **options):
     return [number for numbers, _ in steps for number in numbers]
 
 
+def streamed(dispatch_batches, **options):
+    """The numbers that any rank saw in one pass over a stream."""
+    accelerator = Run({"dispatch_batches": dispatch_batches}).accelerator
+    stream = DATASET.stream(**options)
+    batches = DataLoader(stream, BATCH_SIZE, collate_fn=lambda samples: torch.stack([it["x"] for it in samples]))
+    seen = [int(x[0]) for batch in accelerator.prepare(batches) for x in batch]
+    return sorted(set(gather_object(seen)))
+
+
 def devices():
     """The meta device stands in for a GPU."""
     run = Run()
@@ -132,6 +143,18 @@ results = {
     "from one process": [from_one_process(lambda it: it), from_one_process(lambda it: skip_first_batches(it, 2))],
     "unprepared": refusal(lambda: list(skip_first_batches(loader(), 1))),
     "wrapped": refusal(lambda: list(prepare_data_loader(loader()))),
+    "streams": {
+        "whole": [
+            streamed(True, world_size=1),
+            streamed(True, world_size=1, seed=0),
+            streamed(False, world_size=1, seed=0),
+        ],
+        "refusals": [
+            refusal(lambda: streamed(True, seed=0)),
+            refusal(lambda: streamed(False, seed=0)),
+            refusal(lambda: streamed(False, world_size=1)),
+        ],
+    },
     "indivisible": refusal(lambda: Run({"split_batches": True})),
 }
 rank = unbroken.accelerator.process_index

@@ -122,5 +122,8 @@ def results():
         refusal(lambda: train(2, data={"batch_size": 2})),
         refusal(lambda: train(2, data={"batch_size": 14 // WORLD_SIZE})),  # Two steps now look like a whole epoch.
     ]
+    found["as many batches"] = refusal(lambda: train(2, data={"seed": 8}))
+    train(stop_at=1, data={"batch_size": 7})
+    found["as many batches"] += refusal(lambda: train(1, data={"batch_size": 8}))
     found["epoch again"] = train(2, data={"batch_size": 2}, ignore_data_skip=True)[: len(loader(2))]
     return found

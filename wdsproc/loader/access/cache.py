@@ -10,7 +10,6 @@ from contextlib import suppress
 from functools import partial
 
 import xxhash
-from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from wdsproc.errors import ShardError, UsageError
 from wdsproc.format.dataset.discovery import ShardLocation
@@ -27,17 +26,14 @@ from wdsproc.format.storage.remote_sources import (
     checked_download,
     simplecache_folder,
 )
+from wdsproc.terminal import parse_size
 
 CHANGED = "the shard has changed since the dataset was opened. Open it again once nothing is writing to it"
 
 
 def limited_cache(size: int | float | str, locations: Iterable[ShardLocation]) -> DiskCache:
     """The cache for `cache_size`. It has a folder of its own, so that it evicts nothing from those without a limit."""
-    try:
-        size_limit = int(TypeAdapter(ByteSize).validate_python(size))
-    except (ValidationError, OverflowError):
-        size_limit = 0
-    if size_limit < 1 or isinstance(size, bool):
+    if not (size_limit := parse_size(size)):
         raise UsageError(f"cache_size must be a size such as '200GB', or a number of bytes above 0, not {size!r}")
     follows_fsspec = any(location.address.startswith(CACHED) for location in locations)
     root = simplecache_folder() if follows_fsspec else None

@@ -130,10 +130,12 @@ class Prefetcher:
             return
         self._has_warned = True
         in_use = sum(tar.size or 0 for shard in self._upcoming.in_use for _, tar in self._tars(shard))
+        limit = terminal.size(self._cache.size_limit or 0)
         terminal.warn(
-            f"warning: some shards are read by range, which is slow, because {self._cache.folder} has no room for "
-            f"them. This rank reads {terminal.size(in_use)} at a time, and the cache should hold twice that for each "
-            "rank of the node. Raise cache_size, lower mix, or free some disk space"
+            f"warning: some shards are read by range, which is slow, because the cache ({limit} in "
+            f"{self._cache.folder}) has no room for them. This rank reads {terminal.size(in_use)} at a time, and the "
+            "cache should hold twice that for each rank of the node. "
+            "Raise cache_size, lower mix, or free some disk space"
         )
 
 

@@ -7,7 +7,7 @@ from typing import Any, NoReturn, get_args
 import torch
 from torch.utils.data import DataLoader
 
-from wdsproc.errors import UsageError
+from wdsproc.errors import UsageError, check_at_least
 from wdsproc.loader.batches.collate import Collate, ForTransfer
 from wdsproc.loader.epochs.order import EpochOrder, Remainder
 from wdsproc.loader.epochs.position import Position
@@ -161,8 +161,8 @@ def make_loader(
         raise UsageError(f"make_loader takes a ShardDataset or a MotionDataset, not a {type(dataset).__name__}")
     if remainder not in get_args(Remainder):
         raise UsageError(f"remainder must be 'pad', 'drop' or 'exact', not {remainder!r}")
-    if batch_size is None or batch_size < 1 or mix < 1 or seed < 0:
-        raise UsageError("batch_size and mix must be at least 1, and seed at least 0")
+    check_at_least(1, batch_size=batch_size, mix=mix)
+    check_at_least(0, seed=seed)
     if not options.get("in_order", True):
         raise UsageError("in_order=False would make the order depend on the workers, and a saved state wrong")
     for name in ("sampler", "batch_sampler"):

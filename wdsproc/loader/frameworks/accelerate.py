@@ -22,7 +22,14 @@ from wdsproc.loader.epochs.ranks import rank_and_world_size
 from wdsproc.loader.epochs.sampler import Batches
 from wdsproc.loader.frameworks.callers import calling_trainer, is_evaluating, iterating_wrapper
 from wdsproc.loader.frameworks.gathering import InTurn, PaddedLast
-from wdsproc.loader.frameworks.trainer import check_batch_size, check_resumed_place, has_just_resumed, model_inputs
+from wdsproc.loader.frameworks.trainer import (
+    check_batch_size,
+    check_resumed_order,
+    check_resumed_place,
+    has_just_resumed,
+    model_inputs,
+    record_order,
+)
 
 
 class PreparedLoader(Loader, DataLoaderShard):  # type: ignore[misc]
@@ -110,6 +117,8 @@ class PreparedLoader(Loader, DataLoaderShard):  # type: ignore[misc]
             return self._for_evaluation(trainer)._run_pass(trainer)
         if trainer and has_just_resumed(trainer):
             check_resumed_place(trainer, self.iteration)
+        if trainer:
+            record_order(trainer, self._order_settings())
         return self._run_pass(trainer)
 
     def _run_pass(self, trainer: Any) -> Iterator[Any]:
@@ -134,6 +143,7 @@ class PreparedLoader(Loader, DataLoaderShard):  # type: ignore[misc]
             return
         if trainer := calling_trainer():
             check_resumed_place(trainer, self.iteration + n_skipped / len(self))
+            check_resumed_order(trainer, self._order_settings())
         self.set_epoch(self.iteration)
         sampler, step = self.sampler, self._batches.batch_size
         sampler.settle_rank()
@@ -145,6 +155,12 @@ class PreparedLoader(Loader, DataLoaderShard):  # type: ignore[misc]
             sampler.position = sampler.position.advanced(-step)
             yield model_inputs(trainer, batch)
             sampler.position = sampler.position.advanced(step)
+
+    def _order_settings(self) -> dict[str, Any]:
+        state = self.state_dict()
+        settings = {name: state[name] for name in ("dataset", "seed", "shuffle", "mix")}
+        world_size, remainder = self._place[1], self.sampler.remainder
+        return settings | {"batch_size": self._rank_batch_size, "world_size": world_size, "remainder": remainder}
 
     def _n_real_in_last_step(self) -> int:
         """Where `gather_for_metrics` cuts the last step off, or 0 if that step is full."""

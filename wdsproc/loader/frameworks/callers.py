@@ -65,6 +65,21 @@ def iterating_wrapper() -> Any:
     return next((frame.f_locals["self"] for frame in calls if frame.f_code.co_name == "__iter__"), None)
 
 
+def check_stream_under_accelerate(world_size: int, is_repeatable: bool) -> None:
+    """Accelerate divides a stream itself. Either its first process reads for all, or each picks from one order."""
+    frame = caller()
+    if frame is None or module_of(frame) != "accelerate.data_loader":
+        return
+    wrapper, wrappers = frame.f_locals["self"], sys.modules["accelerate.data_loader"]
+    each_picks = isinstance(wrapper, wrappers.IterableDatasetShard) and wrapper.num_processes > 1
+    is_divided_twice = world_size > 1 and (each_picks or isinstance(wrapper, wrappers.DataLoaderDispatcher))
+    if is_divided_twice or (each_picks and not is_repeatable):
+        raise UsageError(
+            "Accelerate divides this stream between the processes itself, so each must have all of it, in the same "
+            "order, or samples would be lost. Write dataset.stream(world_size=1, seed=0), or use make_loader"
+        )
+
+
 def refuse_accelerate_wrapper() -> None:
     """Accelerate's batch samplers would divide a rank's batches again, or skip batches that nobody counts."""
     iterating = next(frames((__name__, "wdsproc.loader.epochs.sampler", "torch.utils.data.")), None)

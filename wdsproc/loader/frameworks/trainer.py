@@ -10,6 +10,7 @@ from wdsproc.loader.epochs.loader import Loader
 from wdsproc.terminal import warn
 
 _DEFAULT_COLLATORS = ("default_data_collator", "DataCollatorWithPadding")
+_ORDER_KEY = "wdsproc"  # Among the callbacks' states, which are the only open part of the Trainer's state.
 
 
 def accept_loaders(trainer: Any) -> None:
@@ -69,6 +70,22 @@ def check_resumed_place(trainer: Any, epoch: float) -> None:
             f"the checkpoint is from epoch {trainer.state.epoch:g}, but the Trainer would go on at "
             f"{epoch:g}, which would repeat or lose samples. The number of processes, the "
             "batch size, the accumulation or the dataset has changed. Restore it, or start that epoch again with "
+            "TrainingArguments(ignore_data_skip=True)"
+        )
+
+
+def record_order(trainer: Any, settings: dict[str, Any]) -> None:
+    """Have each checkpoint hold the settings that decide which samples a step has."""
+    trainer.state.stateful_callbacks[_ORDER_KEY] = settings
+
+
+def check_resumed_order(trainer: Any, settings: dict[str, Any]) -> None:
+    """Within an epoch, as many batches under other settings are other samples."""
+    saved = trainer.state.stateful_callbacks.get(_ORDER_KEY, {})
+    if changes := [f"{name} from {it} to {settings[name]}" for name, it in saved.items() if it != settings[name]]:
+        raise UsageError(
+            f"the checkpoint is from the middle of an epoch, and the loader has changed ({', '.join(changes)}), which "
+            "would repeat or lose samples. Restore it, resume from the end of an epoch, or start that epoch again with "
             "TrainingArguments(ignore_data_skip=True)"
         )
 
