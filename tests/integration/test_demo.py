@@ -10,7 +10,8 @@ import yaml
 from PIL import Image
 
 import wdsproc
-from helpers import PAGES, blocks, cli
+from bench.data import photos, short_videos
+from helpers import PAGES, blocks, cli, write_tar
 
 
 def test_python_examples(checkout):
@@ -24,6 +25,8 @@ def test_python_examples(checkout):
 def test_recipes(checkout, page):
     shards = checkout / "shards"
     np.save(shards / "matrix.npy", np.ones((10, 4), np.float32))
+    post = photos()[0] | short_videos()[-1] | {"json": b"{}"}
+    write_tar(shards / "posts/0.tar", {f"0.{field}": data for field, data in post.items()})
     for code in (block for block in blocks(page, "python") if block.startswith("# my_")):
         (shards / code.split()[1]).write_text(code)
     for number, text in enumerate(blocks(page, "yaml")):

@@ -53,8 +53,9 @@ def check_outputs(
 ) -> dict[str, Checked]:
     """Whether each record's shard, notes and rejects are as it says. The records go by their input's present stem."""
     stamps = dict(outputs)
-    for folder in (NOTES, REJECTS):
-        stamps |= {f"{folder}/{name}": stamp for name, stamp in store.folder.entries(folder).items()}
+    if any(record.has_notes or record.n_rejected for record in records.values()):
+        for folder in (NOTES, REJECTS):
+            stamps |= {f"{folder}/{name}": stamp for name, stamp in store.folder.entries(folder).items()}
     checked = {stem: Checked(record) for stem, record in records.items()}
     suspects = defaultdict[ShardLocation, list[tuple[Checked, str]]](list)
     for stem, result in checked.items():
