@@ -33,8 +33,8 @@ class Threads:
 
     @property
     def queue_length(self) -> int:
-        """A GPU gets more slack, because it must never run dry."""
-        return 2 if self.device.is_gpu else 1
+        """A GPU gets more slack: one step must go on decoding while the device works through a burst of another's."""
+        return 4 if self.device.is_gpu else 1
 
 
 @dataclass(frozen=True)
