@@ -63,6 +63,8 @@ def test_released_names_are_still_there():
     for kind, released in json.loads((DATA / "interface.json").read_text()).items():
         for name, parts in released.items():
             found = now[kind][name]
+            if parts[-1:] == found[-1:] == ["options"]:  # It is `**options`, so new keywords come before it.
+                parts = parts[:-1]
             assert found[: len(parts)] == parts if kind == "python" else set(parts) <= set(found), name
 
 

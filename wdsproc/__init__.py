@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from wdsproc.inference.action_codec import ActionCodec
     from wdsproc.inference.goal import Goal
     from wdsproc.inference.motion_codec import MotionCodec
+    from wdsproc.loader.blend import Blend
     from wdsproc.loader.dataset import ShardDataset
     from wdsproc.loader.epochs.loader import make_loader
     from wdsproc.loader.frameworks.trainer import accept_loaders
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ActionCodec",
+    "Blend",
     "Goal",
     "MotionCodec",
     "MotionDataset",
@@ -40,6 +42,7 @@ _HOMES = {
     "RunFailed": "engine.summary",
     "RunSummary": "engine.summary",
     "ShardDataset": "loader.dataset",
+    "Blend": "loader.blend",
     "make_loader": "loader.epochs.loader",
     "accept_loaders": "loader.frameworks.trainer",
     "MotionDataset": "loader.motion",

@@ -12,7 +12,7 @@ from sentence_transformers import SentenceTransformer
 
 from demo import motion as demo
 from helpers import ROOT, Job, cli, load, npy, read_tar, write_tar
-from wdsproc import MotionCodec, MotionDataset, SampleError, UsageError, make_loader
+from wdsproc import Blend, MotionCodec, MotionDataset, SampleError, UsageError, make_loader
 from wdsproc.convert.motion.captions import parse_clip_line
 from wdsproc.models.tae import TaeDecoder, TaeEncoder, read_checkpoint
 
@@ -141,6 +141,21 @@ def test_the_choice_of_captions_resumes_exactly(cases):
     first = [batch["caption"] for batch in islice(stopped, 2)]
     resumed.load_state_dict(stopped.state_dict())
     assert first + [batch["caption"] for batch in resumed] == expected
+
+
+def test_clips_are_chosen_split_blended_and_grouped(cases):
+    def clips(dataset):
+        return [(dataset[n]["__key__"], dataset[n]["length"]) for n in range(len(dataset))]
+
+    dataset = MotionDataset(cases.out, max_rows=None)
+    babel, other = dataset.where("meta.source LIKE 'babel%'"), dataset.where("meta.source NOT LIKE 'babel%'")
+    assert clips(babel) == [clip for clip in clips(dataset) if clip[0].startswith("seq")]
+    first, second = (set(dict(clips(part))) for part in dataset.split(0.5, 0.5))
+    assert first.isdisjoint(second) and first | second == set(dict(clips(dataset)))
+    batches = list(make_loader(Blend([babel, other]), 4, 0, same_shape="latents"))
+    assert all(len(set(batch["length"].tolist())) == 1 for batch in batches)
+    seen = [clip for batch in batches for clip in zip(batch["__key__"], batch["length"].tolist(), strict=True)]
+    assert sorted(seen) == sorted(clips(dataset))
 
 
 def test_export_latents(cases, tmp_path):

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import pytest
 from filelock import FileLock
+from jobs.chosen import chosen_loader
 
 from helpers import ROOT, write_numbered
 from wdsproc import ShardDataset, make_loader
@@ -62,9 +63,12 @@ class Runs:
         paths = [self.folder / f"{framework}-{world_size}-{rank}.json" for rank in range(world_size)]
         return [json.loads(path.read_text()) for path in paths]
 
-    def bare(self, rank, world_size, epochs=(0, 1, 2), limit=None, **options):
+    def bare(self, rank, world_size, epochs=(0, 1, 2), limit=None, is_chosen=False, **options):
         """Each epoch's batches from a loader that no framework has touched."""
-        loader = make_loader(self.dataset, 3, 0, seed=7, rank=rank, world_size=world_size, **options)
+        options |= {"rank": rank, "world_size": world_size}
+        loader = (
+            chosen_loader(self.dataset, **options) if is_chosen else make_loader(self.dataset, 3, 0, seed=7, **options)
+        )
         passes = []
         for epoch in epochs:
             loader.set_epoch(epoch)
@@ -246,3 +250,13 @@ def test_trainer_refuses_what_would_be_wrong_and_names_the_line(runs, world):
         assert "(batch_size from 7 to 8)" in results["as many batches"]
         assert ["ignore_data_skip=True" in message for message in results["changed"]] == [True, True]
     assert_each_once(numbers(joined(results["epoch again"] for results in ranks)), n_repeated=world - 1)
+
+
+def test_chosen_blended_and_grouped_samples_resume_under_each_framework(runs, world):
+    for rank in range(world):
+        expected = joined(runs.bare(rank, world, is_chosen=True))
+        lightning = runs.of("lightning", world)[rank]["chosen"]
+        assert without_counters(lightning["unbroken"]) == expected and len(lightning["resumed"]) >= 4
+        assert [name for name, seen in lightning["resumed"].items() if seen != lightning["unbroken"]] == []
+        assert runs.of("accelerate", world)[rank]["chosen"] == [expected, expected]
+        assert runs.of("trainer", world)[rank]["chosen"] == expected

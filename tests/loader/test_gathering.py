@@ -6,7 +6,7 @@ import pytest
 
 from helpers import write_numbered
 from wdsproc import ShardDataset
-from wdsproc.loader.epochs.order import EpochOrder
+from wdsproc.loader.epochs.plain import EpochOrder
 from wdsproc.loader.epochs.sampler import Batches, EpochSampler
 from wdsproc.loader.frameworks.gathering import InTurn, PaddedLast
 

@@ -8,7 +8,8 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from wdsproc.loader.epochs.order import EpochOrder, RankShares, share_size
+from wdsproc.loader.epochs.order import RankShares, share_size
+from wdsproc.loader.epochs.plain import EpochOrder
 
 
 def share(order, rank, deal, earlier=()):

@@ -15,7 +15,8 @@ from helpers import is_running, wait_until, write_numbered
 from loopback import serving_files
 from wdsproc import ShardDataset, ShardError, make_loader
 from wdsproc.format.tar.index import ShardIndex
-from wdsproc.loader.epochs.order import EpochOrder, RankShares
+from wdsproc.loader.epochs.order import RankShares
+from wdsproc.loader.epochs.plain import EpochOrder
 
 
 @pytest.fixture

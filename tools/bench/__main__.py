@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from bench import actions, device, loader, models, motion, photos, remote, run, scale, video
+from bench import actions, choosing, device, loader, models, motion, photos, remote, run, scale, video
 
 SUITES = {
     "photos": photos,
@@ -12,6 +12,7 @@ SUITES = {
     "run": run,
     "scale": scale,
     "loader": loader,
+    "choosing": choosing,
     "remote": remote,
     "models": models,
     "motion": motion,

@@ -82,7 +82,8 @@ def plan_cost(folder: Path) -> tuple[float, float]:
 
 
 def order_a_billion() -> tuple[float, float]:
-    from wdsproc.loader.epochs.order import EpochOrder, RankShares
+    from wdsproc.loader.epochs.order import RankShares
+    from wdsproc.loader.epochs.plain import EpochOrder
 
     started = time.perf_counter()
     order = EpochOrder(np.full(100_000, 10_000), seed=0, epoch=0, shuffle=True, mix=16)

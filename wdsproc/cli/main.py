@@ -2,7 +2,7 @@
 
 import typer
 
-from wdsproc.cli import analyse, convert, export, look, run
+from wdsproc.cli import analyse, convert, export, look, query, run
 from wdsproc.cli.common import exit_on_error
 
 app = typer.Typer(
@@ -22,6 +22,7 @@ app.add_typer(export.export, name="export")
 app.command()(look.inspect)
 app.command()(look.verify)
 app.command()(look.search)
+app.command()(query.query)
 
 
 def main() -> None:

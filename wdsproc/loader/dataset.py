@@ -1,13 +1,14 @@
 """`ShardDataset`: any sample of a dataset, reading only the fields that are asked for."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xxhash
 
+from wdsproc.errors import UsageError, name_some
 from wdsproc.format.dataset.dataset import open_dataset
 from wdsproc.format.dataset.info import Info, declared
 from wdsproc.format.samples.fetching import fetch_together
@@ -17,16 +18,19 @@ from wdsproc.loader.access.catalog import Catalog
 from wdsproc.loader.access.join import join_shards
 from wdsproc.loader.batches.fields import Draw, FieldChoice, Fields, Stored, Values
 from wdsproc.loader.batches.seeding import Transform
-from wdsproc.loader.loadable import BatchRequest, Loadable
+from wdsproc.loader.loadable import BatchRequest
+from wdsproc.loader.selection import Selectable
 from wdsproc.terminal import warn
 
 if TYPE_CHECKING:
+    import pyarrow as pa
+
     from wdsproc.loader.stream import Pipeline, StoredSamples
 
 _SAMPLES_COMPARED = 256
 
 
-class ShardDataset(Loadable):
+class ShardDataset(Selectable):
     """A sample is a dict of the names in `fields`, plus `__key__`. Images are uint8, channels first.
 
     `fields` maps names to selectors; by default every field comes under its own name. `join` names
@@ -107,6 +111,22 @@ class ShardDataset(Loadable):
         readers = map(self.catalog.reader, shards)
         samples = [reader.sample(at) for reader in readers for at in range(min(len(reader), _SAMPLES_COMPARED))]
         return self._fields.varying(samples, self.info["fields"])
+
+    def sample_positions(self, shard: int) -> np.ndarray:
+        return np.arange(self.counts[shard])
+
+    def measure(self, name: str, is_length: bool) -> Iterator["pa.Array"]:
+        from wdsproc.format.columns.column import ShapeColumn
+
+        table = self.table()
+        layouts = self.catalog.reader(table.shards[0]).layouts if table.shards else []
+        selectors = {name: it for layout in layouts for name, it in self._fields.selectors(layout).items()}
+        if name in selectors:
+            return table.read(ShapeColumn(selectors[name], is_length))
+        try:
+            return iter(list(table.evaluate(name, "BIGINT" if is_length else "TEXT")))
+        except UsageError as error:
+            raise UsageError(f"it is none of the fields ({name_some(selectors)}), and as SQL, {error}") from None
 
     def read(self, addresses: Sequence[Sequence[int]], draw: Draw | None = None) -> list[Values]:
         """The samples at these pairs of shard and position, without the transform."""

@@ -1,14 +1,19 @@
 """What `make_loader` needs from a dataset."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch.utils.data import Dataset
 
+from wdsproc.loader.epochs.order import Order
+from wdsproc.loader.epochs.plain import EpochOrder
 from wdsproc.loader.epochs.upcoming import Upcoming
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,18 @@ class Loadable(Dataset[Any], ABC):
 
     @abstractmethod
     def fetch(self, request: BatchRequest) -> list[Any]: ...
+
+    @abstractmethod
+    def measure(self, name: str, is_length: bool) -> Iterator["pa.Array"]:
+        """For each shard that has items, their lengths, or their shapes as text. A missing one is null."""
+
+    @abstractmethod
+    def describe(self, shard: int, position: int) -> str:
+        """An item's key and shard, for a message."""
+
+    def order(self, seed: int, shuffle: bool, mix: int) -> Order:
+        """The order of the first epoch."""
+        return EpochOrder(self.counts, seed, 0, shuffle, mix)
 
     def numbers(self, addresses: np.ndarray) -> list[int]:
         """The places in the dataset of these rows of shard and position."""

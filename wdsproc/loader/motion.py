@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,11 +14,16 @@ from wdsproc.format.dataset.info import step_of_field
 from wdsproc.format.dataset.shard import error_context
 from wdsproc.format.samples.selectors import KEY
 from wdsproc.format.storage.addresses import Addresses
+from wdsproc.loader.access.catalog import Catalog
 from wdsproc.loader.batches.fields import Values
 from wdsproc.loader.dataset import ShardDataset
-from wdsproc.loader.loadable import BatchRequest, Loadable
+from wdsproc.loader.loadable import BatchRequest
+from wdsproc.loader.selection import Selectable, take_by_shard
 from wdsproc.models.motion import FRAMES_PER_LATENT, latent_rows
 from wdsproc.terminal import warn
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 _SAMPLES_PER_READ = 64
 
@@ -33,7 +38,7 @@ class Entry(NamedTuple):
     captions: tuple[int, ...]  # Places in captions.json.
 
 
-class MotionDataset(Loadable):
+class MotionDataset(Selectable):
     """An item for each captioned clip and each sub-clip. Those over `max_rows` are left out and counted.
 
     An item has `latents`, padded with zeros to `max_rows`; `length` and `history_length`, in rows; and
@@ -53,6 +58,7 @@ class MotionDataset(Loadable):
         if not 0 <= caption_dropout <= 1:
             raise UsageError(f"caption_dropout is a probability, and {caption_dropout} is not")
         self.samples = ShardDataset(shards, {"latents": latents, "text": text, "captions": captions}, join)
+        self.info = self.samples.info
         self.caption_dropout, self.max_rows = caption_dropout, max_rows
         self._empty_text = self._empty_embedding(text) if caption_dropout else None
         self.left_out = Counter[str]()
@@ -70,8 +76,29 @@ class MotionDataset(Loadable):
     def fingerprint(self) -> str:
         return xxhash.xxh3_64_hexdigest(f"{self.samples.fingerprint} {self.max_rows} {len(self)}".encode())
 
+    @property
+    def catalog(self) -> Catalog:
+        return self.samples.catalog
+
     def varying_fields(self) -> set[str]:
         return set()
+
+    def sample_positions(self, shard: int) -> np.ndarray:
+        return np.array([entry.position for entry in self._entries_in(shard)], np.int64)
+
+    def measure(self, name: str, is_length: bool) -> Iterator["pa.Array"]:
+        """`latents` and `length` are a clip's or sub-clip's own rows. Anything else is the whole sample's."""
+        import pyarrow as pa
+
+        if name not in ("latents", "length"):
+            yield from take_by_shard(self.samples.measure(name, is_length), self.samples.counts, self.sample_positions)
+            return
+        for shard in np.flatnonzero(self.counts).tolist():
+            lengths = pa.array([len(entry.rows) for entry in self._entries_in(shard)])
+            yield lengths if is_length else lengths.cast(pa.string())
+
+    def _entries_in(self, shard: int) -> list[Entry]:
+        return self.entries[self._starts[shard] : self._starts[shard] + self._counts[shard]]
 
     def __getitem__(self, number: int) -> Values:
         # From torch's generator, which any DataLoader seeds for its workers.

@@ -6,6 +6,7 @@ import warnings
 from pathlib import Path
 
 import torch
+from chosen import chosen_loader
 
 import wdsproc
 
@@ -24,7 +25,9 @@ def with_noise(sample, rng):
 DATASET = wdsproc.ShardDataset(FOLDER / "data", {"x": "x.npy"}, transform=with_noise)
 
 
-def loader(batch_size=BATCH_SIZE, num_workers=0, **options):
+def loader(batch_size=BATCH_SIZE, num_workers=0, is_chosen=False, **options):
+    if is_chosen:
+        return chosen_loader(DATASET)
     return wdsproc.make_loader(DATASET, batch_size, num_workers, **{"seed": 7} | options)
 
 

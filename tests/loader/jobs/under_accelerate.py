@@ -137,6 +137,9 @@ results = {
     "length": len(unbroken.loader),
     "synced": unbroken.synced,
     "resumed": resumed_runs(),
+    "chosen": [
+        in_legs(loop, stops, is_chosen=True) for loop, stops in ((by_steps, ()), (by_the_loaders_epoch, (2, 13)))
+    ],
     "gathered": {"shuffled": gathered(), "in order": gathered(shuffle=False), "skipped": gathered(1, shuffle=False)},
     "uneven": [described(batch) for batch in Run({"even_batches": False}).loader],
     "devices": devices(),

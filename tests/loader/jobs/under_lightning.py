@@ -200,6 +200,7 @@ SETUPS = {
 
 results = {"setups": {name: from_every_checkpoint(**setup) for name, setup in SETUPS.items()}}
 results["stops"] = {n: stopped_and_resumed(n) for n in (2, N_BATCHES, 2 * N_BATCHES - 1, 2 * N_BATCHES + 2)}
+results["chosen"] = from_every_checkpoint(data=lambda: loader(is_chosen=True))
 results["own state"] = fit(data=with_state, max_epochs=2).seen
 fit(Saver(epoch=0), data=lambda: with_state(epoch=0), max_epochs=1)
 results["after a short epoch"] = fit(checkpoint="end of epoch 0").seen

@@ -66,6 +66,11 @@ class ShardReader:
     def __len__(self) -> int:
         return len(self._rows)
 
+    @property
+    def layouts(self) -> list[tuple[str, ...]]:
+        """The distinct lists of fields in the shard and in each add-on."""
+        return [layout for index in (self._index, *self._add_on_indexes) for layout in index.layouts]
+
     def sample(self, position: int) -> Sample:
         sample = self._index.sample(self._rows[position], self._sources[0])
         for number, index in enumerate(self._add_on_indexes, 1):

@@ -1,7 +1,7 @@
 """`make_loader`: torch's DataLoader, with exact epochs, even ranks and a position that can be saved."""
 
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, get_args
 
 import torch
@@ -9,14 +9,22 @@ from torch.utils.data import DataLoader
 
 from wdsproc.errors import UsageError, check_at_least
 from wdsproc.loader.batches.collate import Collate, ForTransfer
-from wdsproc.loader.epochs.order import EpochOrder, Remainder
+from wdsproc.loader.epochs.order import Remainder
 from wdsproc.loader.epochs.position import Position
 from wdsproc.loader.epochs.sampler import Batches, EpochSampler
 from wdsproc.loader.frameworks import lightning
 from wdsproc.loader.frameworks.callers import calling_accelerator, calling_trainer
+from wdsproc.loader.grouped import grouped
 from wdsproc.loader.loadable import Loadable
 
 _TORCH_OPTIONS = set(inspect.signature(DataLoader.__init__).parameters)
+
+
+class _NotGiven(int):
+    """A default that can be told from the same number when the user gives it."""
+
+
+_DEFAULT_BATCH_SIZE = _NotGiven(16)
 
 
 class Loader(DataLoader[Any]):
@@ -49,7 +57,7 @@ class Loader(DataLoader[Any]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The next pass goes on where the state was taken, with the state's seed."""
-        self.sampler.move_to(Position.from_state(state, self._fingerprint, self.dataset.counts))
+        self.sampler.move_to(Position.from_state(state, self._fingerprint, self.sampler.position.order))
         self.sampler.chosen = self.sampler.position
 
     def __len__(self) -> int:
@@ -136,7 +144,7 @@ class _Pass(Iterator[Any]):
 
 def make_loader(
     dataset: Loadable,
-    batch_size: int = 16,
+    batch_size: int = _DEFAULT_BATCH_SIZE,
     num_workers: int = 4,
     shuffle: bool = True,
     seed: int = 0,
@@ -148,6 +156,9 @@ def make_loader(
     mix: int = 16,
     varying: Collection[str] = (),
     collate_fn: Callable[[list[Any]], Any] | None = None,
+    same_shape: str | Sequence[str] | None = None,
+    similar_length: str | None = None,
+    max_batch_length: int | None = None,
     **options: Any,
 ) -> Loader:
     """A loader that gives each sample once an epoch over all ranks. Other options go to torch's DataLoader.
@@ -156,9 +167,15 @@ def make_loader(
     short ones, "drop" leaves the spare ones out, and "exact" leaves the shares uneven. `drop_last` also
     leaves out a last, short batch. A rank reads from `mix` shards at a time. Arrays named in `varying`
     always get `<name>_length`.
+
+    Each batch has one shape of the fields in `same_shape`, and similar lengths of the field `similar_length`. With
+    `max_batch_length`, a batch holds at most so many of its rows, with padding; `batch_size` then limits it only if
+    it is given. `remainder` and `drop_last` apply to each shape.
     """
     if not isinstance(dataset, Loadable):
-        raise UsageError(f"make_loader takes a ShardDataset or a MotionDataset, not a {type(dataset).__name__}")
+        raise UsageError(
+            f"make_loader takes a ShardDataset, a MotionDataset or a Blend, not a {type(dataset).__name__}"
+        )
     if remainder not in get_args(Remainder):
         raise UsageError(f"remainder must be 'pad', 'drop' or 'exact', not {remainder!r}")
     check_at_least(1, batch_size=batch_size, mix=mix)
@@ -173,7 +190,8 @@ def make_loader(
             )
     if unknown := sorted(options.keys() - _TORCH_OPTIONS):
         raise UsageError(f"neither make_loader nor torch's DataLoader takes {', '.join(unknown)}")
-    order = EpochOrder(dataset.counts, int(seed), 0, bool(shuffle), int(mix))
+    dataset = grouped(dataset, same_shape, similar_length, max_batch_length, not isinstance(batch_size, _NotGiven))
+    order = dataset.order(int(seed), bool(shuffle), int(mix))
     batches = Batches(EpochSampler(dataset, order, remainder, (rank, world_size)), int(batch_size), drop_last)
     collate_fn = collate_fn or ForTransfer(Collate(dataset.varying_fields() | set(varying)))
     options.setdefault("persistent_workers", num_workers > 0)

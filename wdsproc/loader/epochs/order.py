@@ -1,23 +1,27 @@
-"""Which samples each rank gets, and in which order, from the shards' sample counts alone.
+"""The one interface between a dataset and the samplers: which samples each rank gets, and in which batches.
 
-An epoch puts the shards in a random order, and each shard's samples in a random order. A rank takes
-one stretch of that sequence, so it touches few shards, and interleaves its shards a few at a time.
-Interleaving keeps each shard's own order. So whatever is left at any moment is again a list of
-stretches of shards, which can be given to another number of ranks.
+An order holds no position. It works out what is left from the `RankShares` that it is given, so every rank, and a
+resumed run, comes to the same result.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from functools import cached_property
+from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 
-from wdsproc.loader.epochs.upcoming import Upcoming, upcoming_by_batch
+from wdsproc.loader.epochs.upcoming import Upcoming
 
 Remainder = Literal["pad", "drop", "exact"]
-Pieces = np.ndarray  # A row each: shard, start and stop in that shard's order for the epoch.
 
-_SHARD_ORDER, _SAMPLE_ORDER, _INTERLEAVING = range(3)
+
+class Batching(NamedTuple):
+    batch_size: int  # A batch counts as this many samples in `RankShares.taken`, whatever it holds.
+    drop_last: bool
+    most_samples: int | None
+    most_rows: int | None  # With padding.
 
 
 class RankShares(NamedTuple):
@@ -26,90 +30,89 @@ class RankShares(NamedTuple):
     world_size: int
     remainder: Remainder
     taken: int
+    batching: Batching | None = None  # It is set only where the division depends on it.
 
 
 @dataclass(frozen=True)
-class EpochOrder:
-    counts: np.ndarray
+class Order(ABC):
+    """`earlier` are the divisions of this same epoch that came before `shares`, such as under other world sizes."""
+
+    counts: np.ndarray  # Of each shard.
     seed: int
     epoch: int
     shuffle: bool
     mix: int  # Shards that a rank reads at a time.
 
+    has_one_short_step: ClassVar[bool] = True  # Only an epoch's last batches can be short or padded.
+
+    @abstractmethod
     def size_after(self, earlier: Sequence[RankShares]) -> int:
-        """The samples that these earlier divisions of the epoch have left."""
-        return self._pool_after(earlier).size
+        """The samples that these divisions have left."""
 
+    @abstractmethod
     def addresses(self, rank: int, shares: RankShares, earlier: Sequence[RankShares] = ()) -> Iterator[np.ndarray]:
-        """Rows of shard and position: what this rank has yet to take, after the earlier divisions of this epoch."""
-        pool = self._pool_after(earlier)
-        start, stop = share_bounds(pool.size, rank, shares.world_size, shares.remainder)
-        skip = shares.taken
-        for group in self._groups(pool.cut(start, stop)):
-            if skip < (size := _size(group)):
-                yield self._interleaved(group)[skip:]
-            skip = max(0, skip - size)
-        if shares.taken <= stop - start < share_size(pool.size, rank, shares.world_size, shares.remainder):
-            repeated = start % pool.size
-            yield self._interleaved(pool.cut(repeated, repeated + 1))
+        """Blocks of rows of shard and position: what this rank has yet to take."""
 
-    def _pool_after(self, earlier: Sequence[RankShares]) -> "_Pool":
-        pool = _Pool(self._whole_epoch())
-        for past in earlier:
-            pool = _Pool(self._left_after(pool, past))
-        return pool
-
-    def _whole_epoch(self) -> Pieces:
-        shards = np.flatnonzero(self.counts)
-        if self.shuffle:
-            self._random(_SHARD_ORDER).shuffle(shards)
-        return np.stack([shards, np.zeros_like(shards), self.counts[shards]], axis=1)
-
-    def _left_after(self, pool: "_Pool", shares: RankShares) -> Pieces:
-        left = []
-        for rank in range(shares.world_size):
-            start, stop = share_bounds(pool.size, rank, shares.world_size, shares.remainder)
-            taken = shares.taken
-            for group in self._groups(pool.cut(start, stop)):
-                size = _size(group)
-                if taken < size:
-                    if taken:
-                        group[:, 1] += np.bincount(self._turns(group)[:taken], minlength=len(group))
-                    left.append(group[group[:, 1] < group[:, 2]])
-                taken = max(0, taken - size)
-        return np.concatenate([*left, pool.cut(stop, pool.size)])  # With those that `drop` gave to nobody.
-
+    @abstractmethod
     def upcoming(
         self, rank: int, shares: RankShares, earlier: Sequence[RankShares], batch_size: int
     ) -> Iterator[Upcoming]:
-        """For each batch that is cut from `addresses`, the shards that the rank needs from there on."""
-        pool = self._pool_after(earlier)
-        start, stop = share_bounds(pool.size, rank, shares.world_size, shares.remainder)
-        pieces = pool.cut(start, stop)
-        groups = self._groups(pieces) if self.shuffle else list(pieces[:, None])  # In order, one is read at a time.
-        return upcoming_by_batch(groups, shares.taken, batch_size)
+        """For each batch, the shards that the rank needs from there on."""
 
-    def _groups(self, pieces: Pieces) -> list[Pieces]:
-        return np.array_split(pieces, -(-len(pieces) // self.mix)) if len(pieces) else []
+    def fresh_shares(self, world_size: int, remainder: Remainder, batch_size: int, drop_last: bool) -> RankShares:
+        return RankShares(world_size, remainder, 0)
 
-    def _turns(self, group: Pieces) -> np.ndarray:
-        """For each sample of the group, the piece that it comes from."""
-        turns = np.repeat(np.arange(len(group)), group[:, 2] - group[:, 1])
-        if self.shuffle:
-            self._random(_INTERLEAVING, *group[0].tolist()).shuffle(turns)
-        return turns
+    def n_samples(self, rank: int, shares: RankShares, earlier: Sequence[RankShares]) -> int:
+        """The length of `addresses`."""
+        return max(0, share_size(self.size_after(earlier), rank, shares.world_size, shares.remainder) - shares.taken)
 
-    def _interleaved(self, group: Pieces) -> np.ndarray:
-        turns = self._turns(group)
-        positions = np.empty_like(turns)
-        positions[turns.argsort(kind="stable")] = np.concatenate(
-            [self._sample_order(shard)[start:stop] for shard, start, stop in group.tolist()]
-        )
-        return np.stack([group[turns, 0], positions], axis=1)
+    def n_batches(
+        self, rank: int, shares: RankShares, earlier: Sequence[RankShares], batch_size: int, drop_last: bool
+    ) -> int:
+        n_samples = self.n_samples(rank, shares, earlier)
+        return n_samples // batch_size if drop_last else -(-n_samples // batch_size)
 
-    def _sample_order(self, shard: int) -> np.ndarray:
-        count = int(self.counts[shard])
-        return self._random(_SAMPLE_ORDER, shard).permutation(count) if self.shuffle else np.arange(count)
+    def batches(
+        self, rank: int, shares: RankShares, earlier: Sequence[RankShares], batch_size: int, drop_last: bool
+    ) -> Iterator[np.ndarray]:
+        rest = np.empty((0, 2), np.int64)
+        for block in self.addresses(rank, shares, earlier):
+            rest = np.concatenate([rest, block])
+            while len(rest) >= batch_size:
+                yield rest[:batch_size]
+                rest = rest[batch_size:]
+        if len(rest) and not drop_last:
+            yield rest
+
+    # Some orders list a whole epoch. They do so in *draws*, which are half the size of rows. A draw is a sample's
+    # number, plus the dataset's size for each time that a blend has gone through the sample's source before.
+
+    @property
+    def has_same_samples_each_epoch(self) -> bool:
+        return True
+
+    def unordered_draws(self) -> np.ndarray:
+        return np.arange(self._starts[-1])
+
+    def draws(self, world_size: int) -> np.ndarray:
+        """Every rank's share of the epoch, one after the other, without padding."""
+        shares = RankShares(world_size, "exact", 0)
+        blocks = (block for rank in range(world_size) for block in self.addresses(rank, shares))
+        return np.concatenate([np.empty(0, np.int64), *(self._starts[block[:, 0]] + block[:, 1] for block in blocks)])
+
+    def rows_of(self, draws: np.ndarray) -> np.ndarray:
+        """A repeated sample's position is raised by its shard's count for each repeat."""
+        repeats, numbers = np.divmod(draws, self._starts[-1])
+        shards = self.shards_of(numbers)
+        return np.stack([shards, numbers - self._starts[shards] + repeats * self.counts[shards]], axis=1)
+
+    def shards_of(self, draws: np.ndarray) -> np.ndarray:
+        shards: np.ndarray = np.searchsorted(self._starts, draws % self._starts[-1], side="right") - 1
+        return shards
+
+    @cached_property
+    def _starts(self) -> np.ndarray:
+        return np.concatenate([[0], self.counts.cumsum()])
 
     def _random(self, *purpose: int) -> np.random.RandomState:
         # Unlike Generator, RandomState promises the same numbers in every NumPy, so old checkpoints resume.
@@ -129,25 +132,3 @@ def share_size(n_samples: int, rank: int, world_size: int, remainder: Remainder)
     """With padding, which is one repeated sample on each rank whose share is short."""
     start, stop = share_bounds(n_samples, 0 if remainder == "pad" else rank, world_size, remainder)
     return stop - start
-
-
-def _size(pieces: Pieces) -> int:
-    return int((pieces[:, 2] - pieces[:, 1]).sum())
-
-
-class _Pool:
-    """Pieces laid end to end."""
-
-    def __init__(self, pieces: Pieces) -> None:
-        self._pieces = pieces
-        self._ends = np.cumsum(pieces[:, 2] - pieces[:, 1])
-        self.size = _size(pieces)
-
-    def cut(self, start: int, stop: int) -> Pieces:
-        if start >= stop:
-            return self._pieces[:0]
-        first, last = np.searchsorted(self._ends, [start, stop - 1], side="right")
-        pieces = self._pieces[first : last + 1].copy()
-        pieces[0, 1] = pieces[0, 2] - (self._ends[first] - start)
-        pieces[-1, 2] -= self._ends[last] - stop
-        return pieces

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from wdsproc.errors import UsageError
-from wdsproc.loader.epochs.order import EpochOrder, RankShares, Remainder
+from wdsproc.loader.epochs.order import Batching, Order, RankShares
 
 _STATE_VERSION = 1
 
@@ -16,7 +16,7 @@ _STATE_VERSION = 1
 class Position:
     """It is the same on every rank, as long as the ranks take their batches in step."""
 
-    order: EpochOrder
+    order: Order
     shares: RankShares
     earlier: tuple[RankShares, ...] = ()  # Under other world sizes, in this same epoch.
 
@@ -35,9 +35,8 @@ class Position:
     def advanced(self, n_samples: int) -> Self:
         return replace(self, shares=self.shares._replace(taken=self.shares.taken + n_samples))
 
-    def divided(self, world_size: int, remainder: Remainder) -> "Position":
+    def divided(self, fresh: RankShares) -> "Position":
         """The same place, with the rest of the epoch divided anew if the ranks have changed."""
-        fresh = RankShares(world_size, remainder, 0)
         if self.shares._replace(taken=0) == fresh:
             return self
         return Position(self.order, fresh, tuple(shares for shares in (*self.earlier, self.shares) if shares.taken))
@@ -50,18 +49,31 @@ class Position:
             "shuffle": self.order.shuffle,
             "mix": self.order.mix,
             "epoch": self.order.epoch,
-            "deals": [shares._asdict() for shares in (*self.earlier, self.shares)],
+            "deals": [_saved(shares) for shares in (*self.earlier, self.shares)],
         }
 
     @classmethod
-    def from_state(cls, state: Mapping[str, Any], fingerprint: str, counts: np.ndarray) -> Self:
+    def from_state(cls, state: Mapping[str, Any], fingerprint: str, order: Order) -> Self:
+        """`order` is any of the dataset's. The state brings its settings."""
         if state.get("version") != _STATE_VERSION:
             raise UsageError("this is not the state of a wdsproc loader, or it is from a newer wdsproc")
         if state["dataset"] != fingerprint:
             raise UsageError(
                 f"this state is from another dataset: its fingerprint is {state['dataset']}, and this one's is "
-                f"{fingerprint}. If the dataset was updated, use set_epoch({state['epoch']}) instead"
+                f"{fingerprint}. Besides the content, that covers conditions, splits, a blend's weights and the "
+                f"grouping. If you meant the change, use set_epoch({state['epoch']}) instead"
             )
-        order = EpochOrder(counts, state["seed"], state["epoch"], state["shuffle"], state["mix"])
-        *earlier, shares = (RankShares(**shares) for shares in state["deals"])
+        order = replace(order, seed=state["seed"], epoch=state["epoch"], shuffle=state["shuffle"], mix=state["mix"])
+        *earlier, shares = map(_loaded, state["deals"])
         return cls(order, shares, tuple(earlier))
+
+
+def _saved(shares: RankShares) -> dict[str, Any]:
+    saved = shares._asdict()
+    batching = saved.pop("batching")
+    return saved | {"batching": batching._asdict()} if batching else saved
+
+
+def _loaded(saved: Mapping[str, Any]) -> RankShares:
+    batching = Batching(**saved["batching"]) if "batching" in saved else None
+    return RankShares(saved["world_size"], saved["remainder"], saved["taken"], batching)

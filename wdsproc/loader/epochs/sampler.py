@@ -11,7 +11,7 @@ import numpy as np
 from torch.utils.data import DistributedSampler
 
 from wdsproc.errors import UsageError
-from wdsproc.loader.epochs.order import EpochOrder, RankShares, Remainder, share_size
+from wdsproc.loader.epochs.order import Order, RankShares, Remainder
 from wdsproc.loader.epochs.position import Position
 from wdsproc.loader.epochs.ranks import rank_and_world_size
 from wdsproc.loader.frameworks import lightning
@@ -27,13 +27,14 @@ class EpochSampler(DistributedSampler[int]):
     def __init__(
         self,
         dataset: Loadable,
-        order: EpochOrder,
+        order: Order,
         remainder: Remainder = "pad",
         given_place: tuple[int | None, int | None] = (None, None),
     ) -> None:
         rank, world_size = rank_and_world_size(*given_place)
         super().__init__(dataset, world_size, rank, order.shuffle, order.seed)
         self.remainder, self.given_place = remainder, given_place
+        self.batch_size, self.drop_last = 1, False  # The batch sampler sets these.
         self.position = Position(order, RankShares(world_size, remainder, 0))
         self.current_pass: object | None = None  # The pass that began at this position, if one has.
         self.chosen: Position | None = None  # Where the last `set_epoch` or `load_state_dict` led.
@@ -43,7 +44,15 @@ class EpochSampler(DistributedSampler[int]):
         """Find this process's rank. A launcher may have started the others since the loader was made."""
         if self.current_pass is None:
             self.rank, self.num_replicas = rank_and_world_size(*self.given_place)
-            self.position = self.position.divided(self.num_replicas, self.remainder)
+            self.position = self.position.divided(self._fresh_shares(self.num_replicas))
+
+    def whole_epoch(self) -> tuple[Position, int]:
+        """The start of the first epoch, whose length every epoch has, and this process's rank."""
+        rank, world_size = rank_and_world_size(*self.given_place)
+        return Position(replace(self.position.order, epoch=0), self._fresh_shares(world_size)), rank
+
+    def _fresh_shares(self, world_size: int) -> RankShares:
+        return self.position.order.fresh_shares(world_size, self.remainder, self.batch_size, self.drop_last)
 
     def move_to(self, position: Position) -> None:
         self.position, self.current_pass = position, None
@@ -65,13 +74,15 @@ class EpochSampler(DistributedSampler[int]):
     def variant(
         self, remainder: Remainder, given_place: tuple[int | None, int | None], **changes: Any
     ) -> "EpochSampler":
-        """An independent sampler at the start of this epoch. `changes` are those of its `EpochOrder`."""
-        return EpochSampler(self.dataset, replace(self.position.order, **changes), remainder, given_place)
+        """An independent sampler at the start of this epoch. `changes` are those of its `Order`."""
+        sampler = EpochSampler(self.dataset, replace(self.position.order, **changes), remainder, given_place)
+        sampler.batch_size, sampler.drop_last = self.batch_size, self.drop_last
+        return sampler
 
     def __len__(self) -> int:
         """This rank's samples in a whole epoch."""
-        rank, world_size = rank_and_world_size(*self.given_place)
-        return share_size(len(self.dataset), rank, world_size, self.remainder)
+        position, rank = self.whole_epoch()
+        return position.order.n_samples(rank, position.shares, ())
 
     def __iter__(self) -> Iterator[int]:
         self.settle_rank()
@@ -83,21 +94,18 @@ class Batches:
 
     def __init__(self, sampler: Any, batch_size: int, drop_last: bool) -> None:
         if not isinstance(sampler, EpochSampler):  # To overfit, Lightning passes a SequentialSampler.
-            dataset = sampler.data_source
-            sampler = EpochSampler(dataset, EpochOrder(dataset.counts, seed=0, epoch=0, shuffle=False, mix=1))
+            sampler = EpochSampler(sampler.data_source, sampler.data_source.order(seed=0, shuffle=False, mix=1))
         self.sampler: EpochSampler = sampler
-        self.batch_size, self.drop_last = batch_size, drop_last
+        self.batch_size, self.drop_last = sampler.batch_size, sampler.drop_last = batch_size, drop_last
 
     def __len__(self) -> int:
         """The batches of a whole epoch."""
-        return self._count(len(self.sampler))
+        return self._count(*self.sampler.whole_epoch())
 
     def n_left(self) -> int:
         """The batches between the position and the end of the epoch."""
         self.sampler.settle_rank()
-        position = self.sampler.position
-        world_size, remainder, taken = position.shares
-        return self._count(max(0, share_size(position.n_divided, self.sampler.rank, world_size, remainder) - taken))
+        return self._count(self.sampler.position, self.sampler.rank)
 
     def __iter__(self) -> Iterator[BatchRequest]:
         refuse_accelerate_wrapper()
@@ -107,15 +115,8 @@ class Batches:
         upcoming = order.upcoming(rank, position.shares, position.earlier, self.batch_size)
         return (BatchRequest(rows, order.seed, order.epoch, next(upcoming)) for rows in self._rows(position, rank))
 
-    def _count(self, n_samples: int) -> int:
-        return n_samples // self.batch_size if self.drop_last else -(-n_samples // self.batch_size)
+    def _count(self, position: Position, rank: int) -> int:
+        return position.order.n_batches(rank, position.shares, position.earlier, self.batch_size, self.drop_last)
 
     def _rows(self, position: Position, rank: int) -> Iterator[np.ndarray]:
-        rest = np.empty((0, 2), np.int64)
-        for block in position.addresses(rank):
-            rest = np.concatenate([rest, block])
-            while len(rest) >= self.batch_size:
-                yield rest[: self.batch_size]
-                rest = rest[self.batch_size :]
-        if len(rest) and not self.drop_last:
-            yield rest
+        return position.order.batches(rank, position.shares, position.earlier, self.batch_size, self.drop_last)

@@ -2,14 +2,16 @@
 
 from array import array
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
-from itertools import count
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, count, pairwise, repeat
 from typing import NamedTuple
 
 import numpy as np
 
 HORIZON = 1024  # The later shards that a request names at most.
 _FEWEST_NEXT = 8  # Shards that are fetched ahead even when `mix` is smaller.
+_SMALLEST_WINDOW = 64
+_SHARE_WORTH_FETCHING, _SAMPLES_WORTH_FETCHING = 0.02, 8  # Either will do.
 
 
 class Upcoming(NamedTuple):
@@ -25,6 +27,20 @@ class Upcoming(NamedTuple):
         n_in_next_group = bisect_right(self.later_groups, self.later_groups[0]) if self.later else 0
         return self.later[: max(n_in_next_group, _FEWEST_NEXT)]
 
+    def within(self, first_shards: Sequence[int], n_shards: int) -> "Upcoming":
+        """The part that concerns one dataset, in its own numbers. In a blend, it begins at each of `first_shards`."""
+        own = Upcoming(in_use := array("i"), later := array("i"), later_groups := array("i"))
+        for shard, group in chain(zip(self.in_use, repeat(None)), zip(self.later, self.later_groups, strict=True)):
+            for first in first_shards:
+                if not first <= shard < first + n_shards:
+                    continue
+                if group is None:
+                    in_use.append(shard - first)
+                else:
+                    later.append(shard - first)
+                    later_groups.append(group)
+        return own
+
     def distances(self) -> dict[int, int]:
         """For each shard, how many groups away it is. Those in use have 0."""
         distances = dict.fromkeys(self.in_use, 0)
@@ -35,15 +51,38 @@ class Upcoming(NamedTuple):
 
 def upcoming_by_batch(groups: Sequence[np.ndarray], taken: int, batch_size: int) -> Iterator[Upcoming]:
     """For each batch after `taken` samples, without end. A group's rows are shard, start and stop."""
-    shards = array("i", (shard for group in groups for shard in group[:, 0].tolist()))
-    group_of = array("i", (number for number, group in enumerate(groups) for _ in range(len(group))))
     # The last group has no end, so that it stays in use for a batch that holds only padding.
     ends = np.cumsum([(group[:, 2] - group[:, 1]).sum() for group in groups[:-1]]).tolist()
+    spans = ((bisect_right(ends, at), bisect_right(ends, at + batch_size - 1)) for at in count(taken, batch_size))
+    return _upcoming([group[:, 0] for group in groups], spans)
+
+
+def upcoming_by_window(
+    shards: np.ndarray, batch_starts: Iterable[int], counts: np.ndarray, mix: int
+) -> Iterator[Upcoming]:
+    """For an order without groups of shards. `shards` has the shard of each sample that the rank will read.
+
+    The samples are cut into windows of half a group's size. A shard that gives a window only a few is not named,
+    so it is read by range instead of being downloaded.
+    """
+    size = max(_SMALLEST_WINDOW, mix * int(counts.sum()) // (2 * int(np.count_nonzero(counts)) or 1))
+    windows = []
+    for start in range(0, len(shards), size):
+        used, n_samples = np.unique(shards[start : start + size], return_counts=True)
+        windows.append(used[n_samples >= np.minimum(counts[used] * _SHARE_WORTH_FETCHING, _SAMPLES_WORTH_FETCHING)])
+    ends = pairwise(chain(batch_starts, [len(shards)]))
+    return _upcoming(windows, ((start // size, (stop - 1) // size) for start, stop in ends))
+
+
+def _upcoming(groups: Sequence[np.ndarray], spans: Iterable[tuple[int, int]]) -> Iterator[Upcoming]:
+    """`groups` are arrays of shards. A span is the first and the last group that a batch reads from."""
+    shards = array("i", (shard for group in groups for shard in group.tolist()))
+    group_of = array("i", (number for number, group in enumerate(groups) for _ in range(len(group))))
     known = None
-    for position in count(taken, batch_size):
-        first, last = bisect_right(ends, position), bisect_right(ends, position + batch_size - 1)
+    for first, last in spans:
         if (first, last) != known:
             known = first, last
             start, stop = bisect_right(group_of, first - 1), bisect_right(group_of, last)
-            upcoming = Upcoming(shards[start:stop], shards[stop : stop + HORIZON], group_of[stop : stop + HORIZON])
+            in_use = array("i", dict.fromkeys(shards[start:stop]))
+            upcoming = Upcoming(in_use, shards[stop : stop + HORIZON], group_of[stop : stop + HORIZON])
         yield upcoming

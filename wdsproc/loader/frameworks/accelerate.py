@@ -21,7 +21,7 @@ from wdsproc.loader.epochs.loader import Loader
 from wdsproc.loader.epochs.ranks import rank_and_world_size
 from wdsproc.loader.epochs.sampler import Batches
 from wdsproc.loader.frameworks.callers import calling_trainer, is_evaluating, iterating_wrapper
-from wdsproc.loader.frameworks.gathering import InTurn, PaddedLast
+from wdsproc.loader.frameworks.gathering import InTurn, PaddedLast, warn_of_padded_groups
 from wdsproc.loader.frameworks.trainer import (
     check_batch_size,
     check_resumed_order,
@@ -68,7 +68,11 @@ class PreparedLoader(Loader, DataLoaderShard):  # type: ignore[misc]
         self._non_blocking, self._drop_last = accelerator.non_blocking, self._batches.drop_last
         self._evaluator = None
         self.sampler.remainder = "exact" if remainder == "pad" and not accelerator.even_batches else remainder
-        if self.sampler.shuffle:
+        if not self.sampler.position.order.has_one_short_step:
+            self.sampler.given_place = self._place
+            self._use(Batches(self.sampler, self._rank_batch_size, self._drop_last))
+            warn_of_padded_groups(self.sampler, self._place[1])
+        elif self.sampler.shuffle:
             self.sampler.given_place = self._place
             self._use(PaddedLast(self.sampler, self._rank_batch_size, self._drop_last))
         else:
@@ -160,17 +164,26 @@ class PreparedLoader(Loader, DataLoaderShard):  # type: ignore[misc]
         state = self.state_dict()
         settings = {name: state[name] for name in ("dataset", "seed", "shuffle", "mix")}
         world_size, remainder = self._place[1], self.sampler.remainder
+        if batching := self.sampler.whole_epoch()[0].shares.batching:
+            settings |= {"max_batch_length": batching.most_rows, "drop_last": batching.drop_last}
         return settings | {"batch_size": self._rank_batch_size, "world_size": world_size, "remainder": remainder}
 
     def _n_real_in_last_step(self) -> int:
         """Where `gather_for_metrics` cuts the last step off, or 0 if that step is full."""
         n_left, position = self._batches.n_left(), self.sampler.position
+        if not position.order.has_one_short_step:
+            return 0
         taken_before = position.shares.taken + (n_left - 1) * self._batches.batch_size
         n_real = position.n_divided - taken_before * position.shares.world_size
         return n_real if n_real < self.total_batch_size else 0
 
     def _for_evaluation(self, trainer: Any) -> "PreparedLoader":
         """The Trainer returns predictions without keys, so they must be in the dataset's order, and all there."""
+        if not self.sampler.position.order.has_one_short_step:
+            raise UsageError(
+                "the Trainer evaluates in the dataset's order, so its loader cannot have same_shape or "
+                "similar_length. Make that loader without them, with batch_size=1 if padding would do harm"
+            )
         check_batch_size(trainer, self._rank_batch_size)
         if self._evaluator is None:
             self._evaluator = copy.copy(self)

@@ -11,13 +11,23 @@ import numpy as np
 from wdsproc.loader.epochs.order import Remainder, share_bounds, share_size
 from wdsproc.loader.epochs.position import Position
 from wdsproc.loader.epochs.sampler import Batches, EpochSampler
+from wdsproc.terminal import warn
+
+
+def warn_of_padded_groups(sampler: EpochSampler, world_size: int) -> None:
+    """A loader that does not shuffle is likely meant for metrics."""
+    if not sampler.shuffle and sampler.remainder == "pad" and world_size > 1:
+        warn(
+            "warning: gather_for_metrics cannot leave out the samples that pad each group's last step. For exact "
+            "metrics, gather the keys too and count each once, or make this loader without grouping"
+        )
 
 
 class PaddedLast(Batches):
     """Each rank has its own stretch of shards, as without Accelerate, but the padding moves to the last ranks."""
 
     def _rows(self, position: Position, rank: int) -> Iterator[np.ndarray]:
-        world_size, remainder, taken = position.shares
+        world_size, remainder, taken, _ = position.shares
         n_divided = position.n_divided
         n_rows = share_size(n_divided, rank, world_size, remainder)
         n_unpadded = n_divided % world_size or world_size  # The first ranks have no padding.
@@ -46,8 +56,8 @@ class InTurn(Batches):
         self._fill = fill and self._world_size > 1
         super().__init__(sampler, batch_size * self._world_size, drop_last)
 
-    def _count(self, n_samples: int) -> int:
-        n_full, n_spare = divmod(n_samples, self.batch_size)
+    def _count(self, position: Position, rank: int) -> int:
+        n_full, n_spare = divmod(position.order.n_samples(rank, position.shares, position.earlier), self.batch_size)
         has_short = not self.drop_last and share_size(n_spare, self._rank, self._world_size, self._remainder) > 0
         return n_full + int(has_short)
 

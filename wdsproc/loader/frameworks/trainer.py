@@ -82,7 +82,8 @@ def record_order(trainer: Any, settings: dict[str, Any]) -> None:
 def check_resumed_order(trainer: Any, settings: dict[str, Any]) -> None:
     """Within an epoch, as many batches under other settings are other samples."""
     saved = trainer.state.stateful_callbacks.get(_ORDER_KEY, {})
-    if changes := [f"{name} from {it} to {settings[name]}" for name, it in saved.items() if it != settings[name]]:
+    changes = [f"{name} from {it} to {settings.get(name)}" for name, it in saved.items() if it != settings.get(name)]
+    if changes:
         raise UsageError(
             f"the checkpoint is from the middle of an epoch, and the loader has changed ({', '.join(changes)}), which "
             "would repeat or lose samples. Restore it, resume from the end of an epoch, or start that epoch again with "

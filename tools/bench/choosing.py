@@ -1,0 +1,118 @@
+"""Conditions, blends and groups, on a million samples and one core. Memory is the process's peak resident size."""
+
+import io
+import json
+import os
+import statistics
+import time
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from bench import steps
+from bench.data import captions, write_samples
+from bench.harness import ROUNDS, on_cores, rate, report, report_ratio, take_turns
+
+N_SAMPLES, PER_SHARD, BATCH_SIZE = 1_000_000, 10_000, 64
+_TIMED_BATCHES = 3000
+_GROUPINGS = {"same_shape": {"same_shape": "z"}, "similar_length": {"similar_length": "codes"}}
+_KINDS = ["plain", "filtered", "blended", *_GROUPINGS]
+
+
+def main(folder: Path) -> None:
+    os.environ["WDSPROC_CACHE"] = str(folder / "cache")
+    try:
+        _measure(write_samples(folder / "data", _samples(), PER_SHARD))
+    finally:
+        del os.environ["WDSPROC_CACHE"]
+
+
+def _measure(shards: Path) -> None:
+    seconds = on_cores(1, partial(where_seconds, shards, "json.aesthetic > 5"))
+    report("first where on a JSON value", f"{seconds:.1f} s", "under 20 s", seconds < 20)
+    seconds = statistics.median(
+        on_cores(1, partial(where_seconds, shards, "json.aesthetic > 6")) for _ in range(ROUNDS)
+    )
+    report("a later where, in a new process", f"{seconds:.2f} s", "under 1 s", seconds < 1)
+    for kind in _KINDS[1:]:
+        unread, _ = on_cores(1, partial(first_batch, shards, kind))
+        seconds, megabytes = sorted(on_cores(1, partial(first_batch, shards, kind)) for _ in range(ROUNDS))[ROUNDS // 2]
+        figures = f"{seconds:.2f} s and {megabytes:.0f} MB; {unread:.1f} s the first time"
+        report(f"first batch, {kind}", figures, "2 s, 500 MB", seconds < 2 and megabytes < 500)
+    plain, *others = take_turns([(1, partial(epoch_rate, shards, kind)) for kind in _KINDS])
+    for kind, rates in zip(_KINDS[1:], others, strict=True):
+        report_ratio(f"{kind}, against the plain loader", rates, plain, 0.8)
+    ungrouped, grouped = (on_cores(1, partial(padding, shards, kind)) for kind in ("plain", "similar_length"))
+    report("padding, lengths 5 to 400", f"{grouped:.1%}, against {ungrouped:.0%} ungrouped", "under 10%", grouped < 0.1)
+
+
+def where_seconds(shards: Path, condition: str) -> float:
+    """With the import of DuckDB and Arrow."""
+    dataset = _dataset(shards)
+    started = time.perf_counter()
+    dataset.where(condition)
+    return time.perf_counter() - started
+
+
+def first_batch(shards: Path, kind: str) -> tuple[float, float]:
+    """From `make_loader` on."""
+    dataset = _chosen(shards, kind)
+    started = time.perf_counter()
+    next(iter(_loader(dataset, kind)))
+    return time.perf_counter() - started, steps.peak_megabytes()
+
+
+def epoch_rate(shards: Path, kind: str) -> float:
+    """Of an epoch's first batches, with the planning of the whole epoch."""
+    loader = _loader(_chosen(shards, kind), kind)
+    return rate(lambda: sum(len(batch["__key__"]) for batch in islice(loader, _TIMED_BATCHES)))
+
+
+def padding(shards: Path, kind: str) -> float:
+    n_real = n_all = 0
+    for batch in islice(_loader(_dataset(shards), kind), _TIMED_BATCHES):
+        n_real, n_all = n_real + int(batch["codes_length"].sum()), n_all + batch["codes"].numel()
+    return 1 - n_real / n_all
+
+
+def _dataset(shards: Path):
+    from wdsproc import ShardDataset
+
+    return ShardDataset(shards, {"z": "z.npy", "codes": "codes.npy"})
+
+
+def _chosen(shards: Path, kind: str):
+    from wdsproc import Blend
+
+    dataset = _dataset(shards)
+    if kind == "blended":
+        return Blend([dataset.where("json.aesthetic > 5"), dataset.where("json.aesthetic <= 5")], [7, 3])
+    return dataset.where("json.aesthetic > 5") if kind == "filtered" else dataset
+
+
+def _loader(dataset, kind: str):
+    from wdsproc import make_loader
+
+    return make_loader(dataset, BATCH_SIZE, num_workers=0, **_GROUPINGS.get(kind, {}))
+
+
+def _samples() -> Iterator[dict[str, bytes]]:
+    """JSON as a crawler writes it, in which one score in twenty is missing or null, and arrays of mixed shapes."""
+    random, texts = np.random.default_rng(0), captions(1000)
+    codes = [_npy(np.ones(length, np.uint8)) for length in range(5, 401)]
+    latents = [_npy(np.ones((4, height, 12 - height), np.float16)) for height in range(4, 9)]
+    for number, (score, luck, chance) in enumerate(random.random((N_SAMPLES, 3)).tolist()):
+        meta = {"url": f"https://example.com/{number}.jpg", "caption": texts[number % 1000], "status": "success"}
+        meta |= {"width": 512, "height": 384, "exif": "{}", "sha256": f"{number:064x}"}
+        if number % 40:
+            meta["aesthetic"] = 10 * score if number % 20 else None
+        arrays = {"codes.npy": codes[int(luck * len(codes))], "z.npy": latents[int(chance * len(latents))]}
+        yield {"json": json.dumps(meta).encode(), **arrays}
+
+
+def _npy(array: np.ndarray) -> bytes:
+    np.save(file := io.BytesIO(), array)
+    return file.getvalue()

@@ -1,0 +1,73 @@
+"""What the headers of arrays, pictures, videos and audio files say. `wanted` is the rest of the column's name."""
+
+from typing import Any
+
+from wdsproc.errors import SampleError, require_extra
+from wdsproc.format.samples import arrays, codecs, images, jpeg, video, video_files
+from wdsproc.format.samples.member import WHOLE_UP_TO, Member
+from wdsproc.format.samples.options import Options
+
+AUDIO_EXTENSIONS = frozenset(["wav", "flac", "mp3", "ogg", "oga", "opus", "m4a", "aac"])
+
+_NPY_BYTES = arrays.NPY_HEADER_BYTES + 32  # With room for a single value.
+_JPEG_BYTES = 128 << 10
+_AS_SHOWN = Options()
+_AUDIO_CONTAINERS = {"format_whitelist": "wav,flac,mp3,ogg,mov,aac,matroska", "protocol_whitelist": "none"}
+
+
+class Header(dict[str, Any]):
+    """Facts about a member, as opposed to its content."""
+
+
+def bytes_needed(field: str, size: int) -> int:
+    """How much of the member's beginning is worth fetching ahead."""
+    if field.lower().rpartition(".")[2] == "npy":
+        return min(size, _NPY_BYTES)
+    is_recording = codecs.extension(field) in video.EXTENSIONS | AUDIO_EXTENSIONS
+    return 0 if is_recording and size > WHOLE_UP_TO else size
+
+
+def of_array(field: str, member: Member, wanted: tuple[str, ...]) -> Any:
+    """A single number is its own column."""
+    _, shape, _ = arrays.describe_npy(member.read_part(0, _NPY_BYTES))
+    if not shape and not wanted:
+        return arrays.decode_npy(member.read()).item()
+    return Header(shape=list(shape), length=shape[0] if shape else None)
+
+
+def of_picture(field: str, member: Member, wanted: tuple[str, ...]) -> Header:
+    """The size as a viewer shows it."""
+    if header := jpeg.read_header(member.read_part(0, _JPEG_BYTES)):
+        height, width = header.turn.size(header.height, header.width)
+    else:
+        if member.head()[4:11] == b"ftyphei":  # Without this, its size would be cached as unreadable.
+            require_extra("heic", "pillow_heif")
+        height, width, _ = images.EncodedImage(field, member.read(), _AS_SHOWN).shape
+    return Header(width=width, height=height)
+
+
+def of_recording(field: str, member: Member, wanted: tuple[str, ...]) -> Header:
+    if codecs.extension(field) in AUDIO_EXTENSIONS:
+        return Header(seconds=_audio_seconds(member))
+    header = Header()
+    if wanted in ((), ("seconds",)):
+        with video_files.open_video(member.open()) as stream:
+            header["seconds"] = video_files.stated_end(stream, 0.0) or _stated_seconds(stream.container)
+    if wanted != ("seconds",):  # Only a frame says whether the video is turned.
+        height, width, _ = next(video.PendingVideo(field, member, _AS_SHOWN).frames()).shape
+        header.update(width=width, height=height)
+    return header
+
+
+def _audio_seconds(member: Member) -> float:
+    require_extra("video", "av")
+    import av
+
+    with av.open(member.open(), "r", container_options=_AUDIO_CONTAINERS, metadata_errors="ignore") as container:
+        return _stated_seconds(container)
+
+
+def _stated_seconds(container: Any) -> float:
+    if container.duration is None:
+        raise SampleError("its header does not say how long it is")
+    return float(container.duration) / 1e6

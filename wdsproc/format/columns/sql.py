@@ -1,0 +1,164 @@
+"""DuckDB's SQL over the table `samples`. DuckDB can reach no file and no network, and loads no extension."""
+
+import difflib
+import json
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Self
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+
+from wdsproc.errors import UsageError, name_some
+from wdsproc.format.columns.column import Path
+
+_ROW = "__row__"
+_SETTINGS: dict[str, Any] = {
+    "enable_external_access": False,
+    "autoinstall_known_extensions": False,
+    "autoload_known_extensions": False,
+    "python_enable_replacements": False,
+    "temp_directory": "",
+}
+_CHANGING = re.compile(r"random|(gen_random_)?uuid(v\d)?|now|today|(get_)?current_\w+|transaction_timestamp")
+_PLAIN_NAME = re.compile(r"[A-Za-z_]\w*")
+
+
+class Query:
+    """A parsed statement, which knows the columns that it names. `text` is what the user wrote of it."""
+
+    def __init__(self, statement: str, text: str | None = None, is_repeatable: bool = False) -> None:
+        self._statement, self.text, self._is_repeatable = statement, text or statement, is_repeatable
+        with self._connection() as connection:
+            ((serialised,),) = connection.execute("SELECT json_serialize_sql(?)", [statement]).fetchall()
+        tree = json.loads(serialised)
+        if tree["error"] and tree["error_type"] == "parser":
+            raise self.error(
+                f"{tree['error_message']}. Text goes in single quotes, and an unusual name in double quotes"
+            )
+        if tree["error"] or len(tree["statements"]) != 1:
+            raise self.error("it must be one SELECT statement")
+        nodes = list(_nodes(tree))
+        tables = [node for node in nodes if node.get("type") == "BASE_TABLE" and node["table_name"] == "samples"]
+        self._table_names = {"samples", *(table.get("alias", "").lower() for table in tables)}
+        cast = {id(node["child"]) for node in nodes if node.get("class") == "CAST"}
+        named = [(path, id(node) in cast) for node in nodes if (path := self._path_of(node))]
+        # Aliases and the parameters of lambdas are among these. No sample has them, so DuckDB is left to find them.
+        self.paths = list(dict.fromkeys(path for path, _ in named))
+        self._used_without_cast = {path for path, is_cast in named if not is_cast}
+        self.names_all = any(node.get("class") == "STAR" for node in nodes)
+        self.needs_all_rows = len(tables) > 1 or any(node.get("class") == "WINDOW" for node in nodes)
+        if is_repeatable:
+            self._refuse_chance(nodes)
+
+    @classmethod
+    def of_condition(cls, condition: str) -> Self:
+        return cls(f"SELECT {_ROW} FROM samples WHERE (\n{_checked(condition)}\n)", condition, is_repeatable=True)
+
+    @classmethod
+    def of_expression(cls, expression: str, sql_type: str) -> Self:
+        statement = f"SELECT CAST((\n{_checked(expression)}\n) AS {sql_type}) FROM samples ORDER BY {_ROW}"
+        return cls(statement, expression, is_repeatable=True)
+
+    def run(self, columns: Mapping[Path, pa.Array], n_rows: int, known: Callable[[], Iterable[Path]]) -> pa.Table:
+        """`columns` has the paths that some sample has. `known` gives names to suggest in place of any other."""
+        arrays = _nested(columns)
+        if self._is_repeatable or not arrays:
+            arrays[_ROW] = pa.array(np.arange(n_rows))
+        with self._connection() as connection:
+            try:
+                connection.register("samples", pa.table(arrays))
+                return connection.sql(self._statement).to_arrow_table()
+            except duckdb.Error as error:
+                message = str(error).partition("\n")[0]
+        quoted = {name.lower() for name in re.findall(r'"([^"]+)"', message)}
+        for path in self.paths:
+            if path not in columns and not quoted.isdisjoint(part.lower() for part in path):
+                raise self.error(unknown_column(path, known()))
+        raise self.error(message)
+
+    def matches(self, columns: Mapping[Path, pa.Array], n_rows: int, known: Callable[[], Iterable[Path]]) -> np.ndarray:
+        """For a condition, whether each row meets it."""
+        matches = np.zeros(n_rows, bool)
+        matches[self.run(columns, n_rows, known).column(0).to_numpy()] = True
+        return matches
+
+    def refuse_mixed(self, path: Path, examples: Mapping[str, str]) -> None:
+        """`examples` says where each kind of value was found in this column."""
+        if len(examples) > 1 and path in self._used_without_cast:
+            name, kinds = spelled(path), " and ".join(f"{kind} in {place}" for kind, place in examples.items())
+            raise self.error(
+                f"{name} is {kinds}. Say which you mean, as in TRY_CAST({name} AS DOUBLE) or CAST({name} AS TEXT)"
+            )
+
+    def error(self, problem: str) -> UsageError:
+        return UsageError(f"`{' '.join(self.text.split())}`: {problem}")
+
+    @contextmanager
+    def _connection(self) -> Iterator[duckdb.DuckDBPyConnection]:
+        # With one thread, sums and limits come out the same on every rank.
+        threads = {"threads": 1} if self._is_repeatable else {}
+        with duckdb.connect(config=_SETTINGS | threads) as connection:
+            connection.execute("SET enable_progress_bar = false").fetchall()
+            yield connection
+
+    def _path_of(self, node: dict[str, Any]) -> Path:
+        parts = []
+        if node.get("class") == "COLUMN_REF":
+            parts = node["column_names"]
+        elif node.get("class") == "FUNCTION":  # As in txt.lower().
+            parts = [part for part in (node.get("catalog"), node.get("schema")) if part and part != "main"]
+        if len(parts) > 1 and parts[0].lower() in self._table_names:
+            parts = parts[1:]
+        return (parts[0].lower(), *parts[1:]) if parts and parts != [_ROW] else ()
+
+    def _refuse_chance(self, nodes: list[dict[str, Any]]) -> None:
+        for node in nodes:
+            if node.get("sample") or _CHANGING.fullmatch(node.get("function_name", "").lower()):
+                raise self.error(
+                    "it would choose other samples on each rank and in each run. "
+                    "For a random share, use hash(__key__) % 100 < 10, or the dataset's split()"
+                )
+
+
+def spelled(path: Path) -> str:
+    """As SQL takes it."""
+    return ".".join(part if _PLAIN_NAME.fullmatch(part) else '"' + part.replace('"', '""') + '"' for part in path)
+
+
+def unknown_column(path: Path, known: Iterable[Path]) -> str:
+    names = {spelled(it).lower(): spelled(it) for it in known}
+    wanted = spelled(path).lower()
+    nearest = [name for name in names if name.endswith(f".{wanted}")] or difflib.get_close_matches(wanted, names)
+    hint = f" Did you mean {names[nearest[0]]}?" if nearest else ""
+    return f"no sample has {spelled(path)}.{hint} The columns are {name_some(names.values(), 20)}"
+
+
+def _checked(text: str) -> str:
+    if not isinstance(text, str) or not text.strip():
+        raise UsageError(f'expected SQL as text, such as "json.score > 5", not {text!r}')
+    return text
+
+
+def _nodes(tree: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(tree, dict):
+        yield tree
+    children: Collection[Any] = tree.values() if isinstance(tree, dict) else tree if isinstance(tree, list) else ()
+    for child in children:
+        yield from _nodes(child)
+
+
+def _nested(columns: Mapping[Path, pa.Array]) -> dict[str, pa.Array]:
+    """Paths that begin alike become one struct. A whole object holds its parts already."""
+    arrays: dict[str, pa.Array] = {}
+    for name in dict.fromkeys(path[0] for path in columns):
+        if twin := next((other for other in arrays if other.lower() == name.lower()), None):
+            raise UsageError(f"SQL cannot tell the keys {twin} and {name} apart, so a query can name only one of them")
+        if (name,) in columns:
+            arrays[name] = columns[name,]
+        else:
+            parts = _nested({path[1:]: array for path, array in columns.items() if path[0] == name})
+            arrays[name] = pa.table(parts).to_struct_array()
+    return arrays
