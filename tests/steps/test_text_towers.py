@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, models
 
 from helpers import cli, encoded, write_tar
 from small_models import saved
-from wdsproc.models.vision import embed_with_text_tower
+from wdsproc.models.text_towers import embed_with_text_tower
 
 SIGLIP = "google/siglip-base-patch16-224"
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -18,6 +17,7 @@ from wdsproc.format.storage.addresses import Addresses
 from wdsproc.steps.contents import captions_read_by, contents_of
 from wdsproc.steps.origins import Entry, require_same_model
 from wdsproc.steps.recorded import embed_text
+from wdsproc.steps.vectors import embedding_rows, unit_length
 from wdsproc.terminal import PassedOver, warn
 
 _NUMBERS_PER_BLOCK = 1 << 20
@@ -41,20 +41,20 @@ def search(shards: Addresses, selector: Selector, text: str | None, key: str | N
     if key is not None:
         sample, location = find_sample(dataset, key)
         with error_context(f"{location}: key {key}"):
-            query, own = _rows(selector.read(sample), step), (location, key)
+            query, own = embedding_rows(selector.read(sample), contents_of(step)), (location, key)
     elif step is None:
         raise UsageError(f"the dataset records no model for {selector.text}, so search it by --key")
     else:
         query = np.atleast_2d(embed_text(step, text or ""))
     if not query.any():
         raise UsageError("the query's embedding is empty or all zeros")
-    direction = _unit(query.mean(axis=0, dtype=np.float64))
+    direction = unit_length(query.mean(axis=0, dtype=np.float64))
     best: list[Match] = []
     unusable = PassedOver()
     for samples, location in read_shards(dataset, "search"):
         others = (sample for sample in samples if (location, sample.key) != own)
         for block in _blocks(others, selector, step, len(direction), unusable):
-            scores = _unit(np.concatenate([rows for _, rows in block], dtype=np.float64)) @ direction
+            scores = unit_length(np.concatenate([rows for _, rows in block], dtype=np.float64)) @ direction
             starts = np.cumsum([0, *(len(rows) for _, rows in block)])
             each = np.maximum.reduceat(scores, starts[:-1])
             floor = best[-1].score if len(best) == top else -np.inf
@@ -71,10 +71,10 @@ def search(shards: Addresses, selector: Selector, text: str | None, key: str | N
 def _blocks(
     samples: Iterable[Sample], selector: Selector, step: Entry | None, width: int, unusable: PassedOver
 ) -> Iterator[list[tuple[Sample, np.ndarray]]]:
-    block, size = [], 0
+    block, size, contents = [], 0, contents_of(step)
     for sample in samples:
         try:
-            if (rows := _rows(selector.read(sample), step)).shape[1] != width:
+            if (rows := embedding_rows(selector.read(sample), contents)).shape[1] != width:
                 raise SampleError(f"it is {rows.shape[1]} wide, and the query is {width}")
         except SampleError as error:
             unusable.add(f"key {sample.key}: {error}")
@@ -85,24 +85,6 @@ def _blocks(
             block, size = [], 0
     if block:
         yield block
-
-
-def _rows(value: Any, step: Entry | None) -> np.ndarray:
-    """(K, D): a row for each caption, or one for all else."""
-    if not (isinstance(value, np.ndarray) and value.dtype.kind in "iuf" and value.ndim and value.size):
-        raise SampleError("it has no array of numbers there")
-    if not np.isfinite(value).all():
-        raise SampleError("it holds NaN or infinity")
-    contents = contents_of(step)
-    is_list = contents.of == "text" and value.ndim > (1 if contents.is_pooled else 2)
-    grouped = value.reshape(len(value) if is_list else 1, -1, value.shape[-1])
-    rows: np.ndarray = grouped[:, 0] if grouped.shape[1] == 1 else grouped.mean(axis=1, dtype=np.float64)
-    return rows
-
-
-def _unit(vectors: np.ndarray) -> np.ndarray:
-    unit: np.ndarray = vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(1e-300)
-    return unit
 
 
 def _caption(sample: Sample, step: Entry | None, row: int) -> str | None:

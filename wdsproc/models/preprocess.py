@@ -20,9 +20,9 @@ class Preprocessing:
     size: int | tuple[int, int] | None  # What it resizes to: the short side, or height and width.
     crop: tuple[int, int] | None
     filter: str
-    scale: float
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
+    scale: float = 1.0
+    mean: tuple[float, ...] = (0.0, 0.0, 0.0)
+    std: tuple[float, ...] = (1.0, 1.0, 1.0)
 
     @classmethod
     def declared_by(cls, processor: Any) -> "Preprocessing":
@@ -70,7 +70,7 @@ class Preprocessing:
     def shrink(self, frame: np.ndarray) -> np.ndarray:
         """From uint8 (H, W, 3) to uint8 (h, w, 3), within one level of Pillow. It uses one core, without the GIL."""
         size = self.resized_size(*frame.shape[:2])
-        if self.filter.startswith("bi") and frame.strides[1] != frame.shape[2]:
+        if self._is_smooth and frame.strides[1] != frame.shape[2]:
             pixels = self._shrink_turned(frame, size)
         else:
             pixels = self._resample_bytes(_channels_last(frame), size)
@@ -95,6 +95,10 @@ class Preprocessing:
         offset, factor = _affine(self, pixels.device)
         return pixels.contiguous().to(torch.float32, copy=True).mul_(factor).add_(offset)
 
+    @property
+    def _is_smooth(self) -> bool:
+        return self.filter != "nearest-exact"
+
     def _shrink_turned(self, frame: np.ndarray, size: tuple[int, int]) -> torch.Tensor:
         """A turned view is shrunk as it lies in memory, and turned afterwards. The values are the same."""
         flipped = tuple(axis for axis in (0, 1) if frame.strides[axis] < 0)
@@ -113,12 +117,12 @@ class Preprocessing:
     def _resample_bytes(self, pixels: torch.Tensor, size: tuple[int, int]) -> torch.Tensor:
         if pixels.shape[2:] == size:
             return pixels
-        return functional.interpolate(pixels, size, mode=self.filter, antialias=self.filter.startswith("bi"))
+        return functional.interpolate(pixels, size, mode=self.filter, antialias=self._is_smooth)
 
     def _resample(self, pixels: torch.Tensor, size: tuple[int, int]) -> torch.Tensor:
         if pixels.shape[2:] == size:
             return pixels
-        resampled = functional.interpolate(pixels, size, mode=self.filter, antialias=self.filter.startswith("bi"))
+        resampled = functional.interpolate(pixels, size, mode=self.filter, antialias=self._is_smooth)
         return resampled.add_(0.5).floor_().clamp_(0, 255)
 
     def _agrees_with(self, processor: Any) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 from unittest.mock import patch
 
 import transformers
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
 from wdsproc.errors import UsageError, name_some
 
@@ -39,3 +40,19 @@ def refuse_missing_weights(names: Iterable[str]) -> None:
             f"its checkpoint lacks weights, which would be left random: {name_some(names)}. "
             "A model that needs its own remote code looks like this; it can run in a step of your own"
         )
+
+
+@contextmanager
+def masks_unread() -> Iterator[None]:
+    """transformers reads each attention mask to see whether it can be left out, and that waits for the device."""
+    originals = {name: ALL_MASK_ATTENTION_FUNCTIONS[name] for name in ("sdpa", "eager")}
+
+    def without_reading(make_mask: Any) -> Any:
+        never_skip = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+        return lambda *arguments, **options: make_mask(*arguments, **options | never_skip)
+
+    ALL_MASK_ATTENTION_FUNCTIONS.update({name: without_reading(function) for name, function in originals.items()})
+    try:
+        yield
+    finally:
+        ALL_MASK_ATTENTION_FUNCTIONS.update(originals)

@@ -1,36 +1,36 @@
 """sentence-transformers models, in two halves: captions to tokens on the host, and tokens to embeddings."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
 
 import numpy as np
 import torch
 from sentence_transformers import SentenceTransformer
 from transformers import PreTrainedTokenizerBase
-from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
 from wdsproc.errors import UsageError
 from wdsproc.models.device import compiled, dtype_named, exact_inference
-from wdsproc.models.pretrained import load_quietly, noting_missing_weights, refuse_missing_weights
+from wdsproc.models.pretrained import load_quietly, masks_unread, noting_missing_weights, refuse_missing_weights
+from wdsproc.models.tokens import Tokenised, check_layer, check_max_tokens
 from wdsproc.models.transfer import Device
 
 _MASK = "attention_mask"
 Features = dict[str, Any]  # What the network takes.
 
 
-class Tokenised(NamedTuple):
-    caption: str
-    length: int
-    was_cut: bool
-    features: np.ndarray | None  # (F, length): the ids, the mask and so on. None if the model pads in its own way.
-
-
 class SentenceModel:
     """The tokenizer is not safe to use from two threads at once."""
 
     def __init__(
-        self, location: str, revision: str | None, device: Device, precision: str, max_tokens: int | None = None
+        self,
+        location: str,
+        revision: str | None,
+        device: Device,
+        precision: str,
+        max_tokens: int | None = None,
+        prefix: str | None = None,
+        layer: int | None = None,
     ) -> None:
         load_quietly()
         dtype, self._device = dtype_named(precision), device
@@ -43,7 +43,10 @@ class SentenceModel:
         refuse_missing_weights(name for name in missing if reads_pooler or not name.startswith("pooler."))
         self._tokenizer: Any = getattr(self.network, "tokenizer", None)
         self.has_tokens = isinstance(self._tokenizer, PreTrainedTokenizerBase)
-        self._prompt = self.network.prompts.get(self.network.default_prompt_name or "") or None
+        own_prompt = self.network.prompts.get(self.network.default_prompt_name or "")
+        self._prompt = (own_prompt if prefix is None else prefix) or None
+        if layer is not None:
+            self._take_tokens_from(layer)
         if max_tokens is not None:
             self._set_limit(max_tokens)
         elif self.has_tokens and (most := self._n_positions()):
@@ -95,7 +98,7 @@ class SentenceModel:
             features = self._example | dict(zip(self._names, self._device.upload(batch), strict=True))
         else:
             features = {name: self._device.upload(it) if torch.is_tensor(it) else it for name, it in batch.items()}
-        with _masks_unread() if self._device.is_gpu else nullcontext():
+        with masks_unread() if self._device.is_gpu else nullcontext():
             output = self.network(features)
         if per_token:
             return [output["token_embeddings"].float(), output["input_ids"], output[_MASK]]
@@ -124,11 +127,21 @@ class SentenceModel:
     def _set_limit(self, max_tokens: int) -> None:
         if not self.has_tokens:
             raise UsageError("it has no limit on tokens, so `max_tokens` does not apply")
-        most = self._n_positions() or max_tokens
-        least = self._tokenizer.num_special_tokens_to_add() + 1
-        if not least <= max_tokens <= most:
-            raise UsageError(f"`max_tokens` must be between {least} and {most} for it, not {max_tokens}")
+        check_max_tokens(max_tokens, self._tokenizer, self._n_positions() or max_tokens)
         self.network.max_seq_length = max_tokens
+
+    def _take_tokens_from(self, layer: int) -> None:
+        """The modules that follow the transformer, such as the pooling, then get that layer's states."""
+        first = self.network[0]
+        if getattr(first, "module_output_name", None) != "token_embeddings" or not self.has_tokens:
+            raise UsageError("it has no layers of token states, so `layer` does not apply")
+        check_layer(layer, first.auto_model.config.num_hidden_layers)
+        first.auto_model.config.output_hidden_states = True
+
+        def replace_tokens(module: Any, inputs: Any, features: Features) -> None:
+            features["token_embeddings"] = features.pop("all_layer_embeddings")[layer]
+
+        first.register_forward_hook(replace_tokens)
 
     def _n_positions(self) -> int | None:
         """How many tokens the model has positions for, if it has such a limit."""
@@ -139,19 +152,3 @@ class SentenceModel:
             return table.num_embeddings - table.padding_idx - 1
         declared = getattr(getattr(transformer, "config", None), "max_position_embeddings", None) or 0
         return declared if declared > 0 else None
-
-
-@contextmanager
-def _masks_unread() -> Iterator[None]:
-    """transformers reads each attention mask to see whether it can be left out, and that waits for the device."""
-    originals = {name: ALL_MASK_ATTENTION_FUNCTIONS[name] for name in ("sdpa", "eager")}
-
-    def without_reading(make_mask: Any) -> Any:
-        never_skip = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-        return lambda *arguments, **options: make_mask(*arguments, **options | never_skip)
-
-    ALL_MASK_ATTENTION_FUNCTIONS.update({name: without_reading(function) for name, function in originals.items()})
-    try:
-        yield
-    finally:
-        ALL_MASK_ATTENTION_FUNCTIONS.update(originals)

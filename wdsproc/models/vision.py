@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 
@@ -11,7 +10,7 @@ import transformers
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from wdsproc.errors import UsageError
-from wdsproc.models.device import dtype_named, exact_inference, to_numpy
+from wdsproc.models.device import dtype_named
 from wdsproc.models.preprocess import Preprocessing
 from wdsproc.models.pretrained import load_quietly, noting_missing_weights, refuse_missing_weights
 
@@ -80,25 +79,3 @@ class VisionModel:
             features = hidden[:, -(height // self._config.patch_size) * (width // self._config.patch_size) :]
         # A view would keep all of the hidden state alive.
         return features.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-
-
-@exact_inference()
-def embed_with_text_tower(location: str, revision: str | None, text: str) -> np.ndarray:
-    """In the space of the same model's image embeddings."""
-    load_quietly()
-    place = {"revision": revision, "trust_remote_code": False}
-    config = transformers.AutoConfig.from_pretrained(location, **place)
-    if config.model_type not in ("clip", "siglip"):
-        raise UsageError(f"{location} takes no text, so search this field by --key")
-    if (
-        config.model_type == "siglip"
-    ):  # Both generations learnt from lower case, but SigLIP 2's tokenizer keeps capitals.
-        text = text.lower()
-    # SigLIP pools its last position, so it needs the padding that it was trained with.
-    length = {"padding": "max_length", "truncation": True, "max_length": config.text_config.max_position_embeddings}
-    tokenizer = transformers.AutoTokenizer.from_pretrained(location, **place)
-    ids = tokenizer([text], return_tensors="pt", **length)["input_ids"]
-    with noting_missing_weights() as missing:
-        model = transformers.AutoModel.from_pretrained(location, dtype=torch.float32, **place)
-    refuse_missing_weights(missing)
-    return to_numpy(model.get_text_features(input_ids=ids).pooler_output[0])

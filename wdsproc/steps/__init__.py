@@ -5,8 +5,11 @@ from wdsproc.steps.builtin.actions.step import ActionsStep
 from wdsproc.steps.builtin.frames.step import FramesStep
 from wdsproc.steps.builtin.motion import MotionStep
 from wdsproc.steps.builtin.neighbors import NeighborsStep
+from wdsproc.steps.builtin.prompt import PromptStep
 from wdsproc.steps.builtin.reward import RewardStep
+from wdsproc.steps.builtin.similarity import SimilarityStep
 from wdsproc.steps.builtin.text import TextStep
+from wdsproc.steps.builtin.vae.step import VaeStep
 
 BUILT_IN: dict[str, type[Step]] = {
     "text": TextStep,
@@ -15,4 +18,7 @@ BUILT_IN: dict[str, type[Step]] = {
     "actions": ActionsStep,
     "reward": RewardStep,
     "neighbors": NeighborsStep,
+    "vae": VaeStep,
+    "prompt": PromptStep,
+    "similarity": SimilarityStep,
 }

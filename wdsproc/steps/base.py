@@ -50,14 +50,20 @@ class Upstream:
 
     infos: Sequence[Info] = ()  # Of each input folder.
     outputs: Collection[str] = ()  # The run's output folders.
-    made_by: Sequence[dict[str, Any]] = ()  # The steps that wrote what it reads, as `dataset_info.json` has them.
+    # For each selector, the steps that wrote what it reads, as `dataset_info.json` has them.
+    made_by_selector: Sequence[Sequence[dict[str, Any]]] = ()
+
+    @property
+    def made_by(self) -> Sequence[dict[str, Any]]:
+        """For a step that has one selector."""
+        return self.made_by_selector[0] if self.made_by_selector else ()
 
 
 @dataclass(frozen=True)
 class Contents:
     """What a step's main field is. Code outside `steps/` asks this, and never tests a step's name."""
 
-    kind: Literal["embedding", "latent", "tokens", "reward", "unknown"] = "unknown"
+    kind: Literal["embedding", "latent", "states", "tokens", "reward", "score", "unknown"] = "unknown"
     of: Literal["pictures", "text", "motion", "actions", "unknown"] = "unknown"
     is_pooled: bool = False  # One row stands for all of a caption's tokens, or for all of a sequence's frames.
 

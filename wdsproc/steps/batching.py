@@ -97,6 +97,12 @@ class Gatherer:
     def n_waiting(self) -> int:
         return sum(len(group.rows) for group in self._groups.values())
 
+    @property
+    def spare_bytes(self) -> int:
+        """Of the rows that wait, apart from the largest group, which the batch size already limits."""
+        sizes = [group.nbytes for group in self._groups.values()]
+        return sum(sizes) - max(sizes, default=0)
+
     def add(self, row: Row) -> list[list[Row]]:
         """The batches that this row completes."""
         row.is_taken = row.is_waiting = True

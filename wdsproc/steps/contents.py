@@ -1,14 +1,18 @@
 """What the steps that a dataset records have written."""
 
+import re
+
 from wdsproc.errors import UsageError
 from wdsproc.format.dataset.info import Info, declared
 from wdsproc.format.samples.selectors import Selector
 from wdsproc.steps import BUILT_IN
 from wdsproc.steps.base import Contents
-from wdsproc.steps.builtin.text import CAPTIONS
+from wdsproc.steps.captions import CAPTIONS
 from wdsproc.steps.origins import Entry
 
 MOTION_LATENTS, ACTION_TOKENS = Contents("latent", "motion"), Contents("tokens", "actions")
+PICTURE_LATENTS, PROMPT_STATES = Contents("latent", "pictures"), Contents("states", "text")
+_NOUNS = {PICTURE_LATENTS: "vae", PROMPT_STATES: "prompt"}
 
 
 def contents_of(entry: Entry | None) -> Contents:
@@ -16,6 +20,19 @@ def contents_of(entry: Entry | None) -> Contents:
     if entry is None or entry["use"] not in BUILT_IN:
         return Contents()
     return BUILT_IN[entry["use"]].contents(entry["options"])
+
+
+def has_unpinned_model(entry: Entry) -> bool:
+    """A user's step loads its own `model`. Only `depends`, or a commit as its `revision`, says which weights it got."""
+    options = entry["options"]
+    if entry["use"] in BUILT_IN or not (model := model_named_by(entry)):
+        return False
+    return model not in options.get("depends", ()) and not re.fullmatch("[0-9a-f]{40}", str(options.get("revision")))
+
+
+def model_named_by(entry: Entry) -> str:
+    options = entry["options"]
+    return next((str(options[name]) for name in ("checkpoint", "model", "tokenizer") if options.get(name)), "")
 
 
 def captions_read_by(entry: Entry, instead: str | None = None) -> Selector:
@@ -30,5 +47,6 @@ def steps_that_wrote(info: Info, contents: Contents) -> dict[str, Entry]:
 def step_named(info: Info, name: str, contents: Contents) -> Entry:
     steps = steps_that_wrote(info, contents)
     if name not in steps:
-        raise UsageError(f"the dataset has no {contents.of} step '{name}'. It has: {', '.join(steps) or 'none'}")
+        noun = _NOUNS.get(contents, contents.of)
+        raise UsageError(f"the dataset has no {noun} step '{name}'. It has: {', '.join(steps) or 'none'}")
     return dict(steps[name])

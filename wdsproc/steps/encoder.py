@@ -9,6 +9,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+import numpy as np
+
 from wdsproc.errors import SampleError, as_rejection
 from wdsproc.steps.batching import BatchSize, Gatherer, Padding, Row
 
@@ -45,6 +47,7 @@ class Encoder:
 
     def __init__(self) -> None:
         self.constants: dict[str, Any] = {}
+        self.large_constants: dict[str, np.ndarray] = {}  # Each is recorded as a file.
 
     def prepare(self, samples: Sequence[Sequence[Any]]) -> Sequence[Prepared | Outcome]:
         """Each sample has a value for each selector. Override this where work is cheaper for many samples at once."""

@@ -18,11 +18,29 @@ def require_same_model(theirs: Entry | None, ours: Sequence[Entry], what: str) -
             )
 
 
+def require_same_space(first: Entry, second: Entry, what: str) -> None:
+    """Less strict than `require_same_model`: a cosine needs the same weights and layer, from whichever step."""
+    if _space(first) != _space(second):
+        raise UsageError(
+            f"{what} are embeddings of two different spaces, so their cosine would mean nothing: "
+            f"{_name(first)} and {_name(second)}. Make both with the same `model` and `revision`, and from the same "
+            "layer. To compare a picture with a caption, use a CLIP or SigLIP model for `frames` and for `text`"
+        )
+
+
+def _space(entry: Entry) -> object:
+    options = entry["options"]
+    weights = [entry.get(name) for name in ("revision", "weights_xxh3_128", "xirl")]
+    # Patches and tokens come before the projection into the space that pictures and captions share.
+    return weights, options.get("features") == "patches", options.get("output") == "tokens", options.get("layer")
+
+
 def _model(entry: Entry | None) -> object:
     """Which frames were embedded, and how exactly they were stored, makes no other space."""
     if entry is None or entry["use"] != "frames":
         return entry and entry["key"]
     options = [entry["options"][name] for name in ("size", "features", "untrained")]
+    options.append(entry["options"].get("normalize", False))  # Older outputs do not record it.
     return options, [entry.get(name) for name in ("revision", "weights_xxh3_128", "xirl")]
 
 

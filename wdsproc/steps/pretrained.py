@@ -6,8 +6,9 @@ from typing import Any, ClassVar, Self
 
 from pydantic import StrictBool, model_validator
 
+from wdsproc.format.storage.atomic import parse_json_object
 from wdsproc.steps.base import Step
-from wdsproc.steps.files import FolderOrHubName
+from wdsproc.steps.files import FolderOrHubName, file_in
 from wdsproc.steps.pins import Pins
 
 
@@ -41,6 +42,11 @@ class PretrainedStep(Step):
 
     def provenance(self, pins: Pins) -> dict[str, Any]:
         return super().provenance(pins) | {"weights_xxh3_128" if self.is_folder else "revision": self._weights(pins)}
+
+    def read_json(self, name: str) -> dict[str, Any] | None:
+        """A file of a settled step's model, or None if it has no such file."""
+        path = file_in(self.model, self.revision, name)
+        return None if path is None else parse_json_object(path.read_bytes(), path)
 
     def _weights(self, pins: Pins) -> str | None:
         return pins.digest(Path(self.model)) if self.is_folder else self.revision

@@ -6,16 +6,18 @@ from typing import Any
 import numpy as np
 
 from wdsproc.errors import UsageError
+from wdsproc.models.tokens import TOWERS
 from wdsproc.models.transfer import Device
 from wdsproc.steps import BUILT_IN
 from wdsproc.steps.base import Step
 from wdsproc.steps.encoder import Encoder, Result
 from wdsproc.steps.origins import Entry, require_same_model
 from wdsproc.steps.pins import Pins
+from wdsproc.steps.pretrained import PretrainedStep
 
 
 def load_recorded(entry: Entry, device: str = "cpu", **moved: Any) -> Encoder:
-    return _step_of(entry, device, moved).load(Device.named(device))
+    return recorded_step(entry, device, **moved).load(Device.named(device))
 
 
 def embed_text(entry: Entry, text: str) -> np.ndarray:
@@ -27,12 +29,16 @@ def embed_text(entry: Entry, text: str) -> np.ndarray:
         return np.asarray(outcome.outputs[""])
     if entry["use"] != "frames" or "xirl" in entry or entry["options"]["features"] != "global":
         raise UsageError("this field's model takes no text, so search it by --key")
-    from wdsproc.models.vision import embed_with_text_tower
+    step = recorded_step(entry)
+    assert isinstance(step, PretrainedStep)
+    if (step.read_json("config.json") or {}).get("model_type") not in TOWERS:
+        raise UsageError(f"{step.model} takes no text, so search this field by --key")
+    from wdsproc.models.text_towers import embed_with_text_tower
 
-    return embed_with_text_tower(_step_of(entry, "cpu", {}).title, entry.get("revision"), text)
+    return embed_with_text_tower(step.model, step.revision, text)
 
 
-def _step_of(entry: Entry, device: str, moved: dict[str, Any]) -> Step:
+def recorded_step(entry: Entry, device: str = "cpu", **moved: Any) -> Step:
     """`moved` replaces options that name files. bfloat16 is slow on a CPU, so there it is float32."""
     precision = "float32" if device == "cpu" else entry["precision"]
     options = (
@@ -45,6 +51,6 @@ def _step_of(entry: Entry, device: str, moved: dict[str, Any]) -> Step:
         raise UsageError(f"the model {options['model']} is no longer there") from None
     found = step.provenance(pins) | {"key": entry["key"]}
     if found.get("weights_xxh3_128") != entry.get("weights_xxh3_128"):
-        raise UsageError(f"{step.title} no longer has the weights that made these embeddings")
+        raise UsageError(f"{step.title} no longer has the weights that made this field")
     require_same_model(entry, [found], "the recorded field")
     return step

@@ -1,4 +1,4 @@
-"""A sample as moving pictures: its frames, its video, or its motion beside the reconstruction."""
+"""A sample as moving pictures: its frames, its video or its motion, beside any reconstruction from latents."""
 
 import io
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from wdsproc.errors import SampleError, UsageError
 from wdsproc.format.dataset.info import Info
@@ -18,8 +18,9 @@ from wdsproc.format.samples.arrays import NPY_HEADER_BYTES, describe_npy
 from wdsproc.format.samples.sample import Sample
 from wdsproc.format.samples.selectors import Selector, group_fields
 from wdsproc.models import motion
-from wdsproc.steps.contents import MOTION_LATENTS, steps_that_wrote
+from wdsproc.steps.contents import MOTION_LATENTS, PICTURE_LATENTS, steps_that_wrote
 from wdsproc.terminal import warn
+from wdsproc.viewer.reconstruction import Reconstructor
 from wdsproc.viewer.skeleton import draw_motion
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from wdsproc.inference.motion_codec import MotionCodec
 
 _DEFAULT_FPS = 12
+_LABEL_WIDTH, _LABEL_HEIGHT = 96, 16
 _VIDEO_FRAMES = 300  # A video's length is unknown until its end, so its beginning is shown.
 
 
@@ -49,11 +51,19 @@ class PreviewRenderer:
     def __init__(self, info: Info) -> None:
         self._fps = info["fps"] if isinstance(info.get("fps"), int | float) and info["fps"] > 0 else _DEFAULT_FPS
         self._latents = next(iter(steps_that_wrote(info, MOTION_LATENTS).items()), None)
+        vaes = steps_that_wrote(info, PICTURE_LATENTS).items()
+        self._reconstructor = next((Reconstructor(name, entry) for name, entry in vaes), None)
 
     def films(self, sample: Sample, most_frames: int, side: int) -> Iterator[Film]:
-        """Sequences first. Long ones are thinned out, and large pictures are shrunk to `side`."""
+        """A reconstruction first, then sequences. Long ones are thinned out, and pictures are shrunk to `side`."""
+        shown: set[str] = set()
+        if most_frames > 1 and self._reconstructor and (clips := self._reconstructor.clips(sample)):
+            times, stride = _thinned(min(map(len, clips.values())), most_frames)
+            frames = [_side_by_side({label: clip[time] for label, clip in clips.items()}, side) for time in times]
+            yield Film(self._reconstructor.field, frames, self._fps / stride)
+            shown = self._reconstructor.source_fields(sample)
         for field in sorted(
-            group_fields(sample.fields),
+            group_fields(tuple(field for field in sample.fields if field not in shown)),
             key=lambda field: codecs.extension(field) in images.EXTENSIONS and "*" not in field,
         ):
             selector, kind = Selector.of_field(field), codecs.extension(field)
@@ -64,8 +74,8 @@ class PreviewRenderer:
                 yield _film(field, (it.reshape(it.shape[-3:]) for it in pixels), side, self._fps / stride)
             elif kind in video.EXTENSIONS:
                 stride = min(3, max(1, _VIDEO_FRAMES // most_frames))
-                frames = video_files.video_frames(io.BytesIO(selector.read(sample)))
-                chosen = islice(frames, 0, most_frames * stride, stride)
+                decoded = video_files.video_frames(io.BytesIO(selector.read(sample)))
+                chosen = islice(decoded, 0, most_frames * stride, stride)
                 timed = [(frame.time or 0, _shrunk(_as_shown(frame), side)) for frame in chosen]
                 if timed:
                     seconds = timed[-1][0] - timed[0][0]
@@ -126,6 +136,17 @@ def _thinned(length: int, most: int) -> tuple[range, int]:
 def _film(field: str, frames: Iterator[np.ndarray], side: int, fps: float) -> Film:
     first, *others = (_shrunk(pixels, side) for pixels in frames)
     return Film(field, [first, *(picture.resize(first.size) for picture in others)], fps)
+
+
+def _side_by_side(pictures: dict[str, np.ndarray], side: int) -> Image.Image:
+    """Each under its label. They have one size."""
+    panels = [_shrunk(pixels, side) for pixels in pictures.values()]
+    width = max(panels[0].width, _LABEL_WIDTH)
+    frame = Image.new("RGB", (width * len(panels), _LABEL_HEIGHT + panels[0].height), "white")
+    for place, (label, panel) in enumerate(zip(pictures, panels, strict=True)):
+        frame.paste(panel, (place * width, _LABEL_HEIGHT))
+        ImageDraw.Draw(frame).text((place * width + 2, 1), label, (100, 108, 120), font_size=12)
+    return frame
 
 
 def _as_shown(frame: "VideoFrame") -> np.ndarray:

@@ -6,6 +6,7 @@ from typing import Any
 from wdsproc.engine.planning.plan import Plan, make_plan
 from wdsproc.engine.recipe.fingerprints import describe_change, settled_choices
 from wdsproc.errors import UsageError
+from wdsproc.format.dataset.constant_files import keep_constant_files
 from wdsproc.format.dataset.info import (
     PINS_KEY,
     FieldSpec,
@@ -96,7 +97,9 @@ def finish_if_done(plan: Plan, pins: dict[str, Any]) -> None:
     store.keep_constants_of(state.identities)
     store.keep_notes_and_rejects_of(latest.current)
     store.forget_failures()
-    store.write_info(_describe(latest, records) | {PINS_KEY: choices})
+    info = _describe(latest, records)
+    keep_constant_files(store.folder, info["steps"], plan.input.infos)
+    store.write_info(info | {PINS_KEY: choices})
     store.forget_last_info()
     store.forget_parts()
     store.remove_abandoned_files()

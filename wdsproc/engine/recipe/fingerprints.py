@@ -69,10 +69,9 @@ def resolve_steps(
     resolved: list[ResolvedStep] = []
     for name, entry in steps.items():
         reads = [earlier for earlier in resolved if any(map(earlier.may_write_for, entry.selectors))]
-        made_by = [{"key": earlier.fingerprint, **earlier.provenance} for earlier in reads]
-        made_by = made_by or [step for info in upstream.infos for step in steps_selected(info, entry.selectors[0])]
+        makers = [_makers(selector, reads, upstream) for selector in entry.selectors]
         try:
-            step = entry.settled(pins).bound(replace(upstream, made_by=made_by))
+            step = entry.settled(pins).bound(replace(upstream, made_by_selector=makers))
             identity, additions = step.identity(pins), _additions(step, pins)
         except UsageError as error:
             raise UsageError(f"step {name}: {error}") from None
@@ -84,6 +83,12 @@ def resolve_steps(
         provenance = _redacted(step.provenance(pins))
         resolved.append(ResolvedStep(name, step, names, identity, provenance, pins.used, additions, unverified))
     return resolved
+
+
+def _makers(selector: Selector, earlier: Sequence[ResolvedStep], upstream: Upstream) -> list[dict[str, Any]]:
+    """The steps that wrote what a selector reads: earlier ones of this recipe, or else those of the input."""
+    own = [{"key": step.fingerprint, **step.provenance} for step in earlier if step.may_write_for(selector)]
+    return own or [step for info in upstream.infos for step in steps_selected(info, selector)]
 
 
 def _additions(step: Step, pins: Pins) -> dict[str, str]:

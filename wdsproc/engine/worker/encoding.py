@@ -17,6 +17,7 @@ from wdsproc.engine.worker.decoding import prepare_afresh
 from wdsproc.engine.worker.shard_work import ShardWork
 from wdsproc.engine.worker.values import to_json
 from wdsproc.errors import UsageError, WdsprocError, explain
+from wdsproc.format.samples.arrays import encode_npy
 from wdsproc.models.transfer import Device
 from wdsproc.steps.batching import BatchSize, Row
 from wdsproc.steps.encoder import Encoder, StepCodeError
@@ -79,6 +80,7 @@ class LoadedStep:
                 step.check_files_unchanged()
                 encoder = step.step.load(device)
             constants = json.loads(to_json(encoder.constants))
+            constants |= {name: encode_npy(array) for name, array in encoder.large_constants.items()}
         except Exception as error:
             reason = faults.describe_failure(error) if isinstance(error, StepCodeError) else explain(error)
             message = f"step {step.name} cannot load {step.step.title}: {reason}"

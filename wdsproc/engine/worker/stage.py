@@ -19,6 +19,7 @@ from wdsproc.steps.encoder import Encoder
 
 # When more than this is held behind a batch that is not full, that batch goes to the device as it is.
 _HELD_SAMPLES, _CPU_HELD_BYTES, _GPU_HELD_BYTES = 8192, 64 << 20, 1 << 30
+_CPU_WAITING_BYTES, _GPU_WAITING_BYTES = 256 << 20, 2 << 30  # The same, for the inputs of all such batches together.
 _SAMPLES_WITHOUT_BATCH = 256  # Samples that need no batch are passed on so many at a time.
 
 
@@ -81,6 +82,7 @@ class _ShardFeeder:
         self._stage, self._work, threads = stage, work, stage.threads
         self._decoder = Decoder(work, work.task.steps[stage.position], self._encoder, threads.decoding, threads.count)
         self._most_held_bytes = _GPU_HELD_BYTES if threads.device.is_gpu else _CPU_HELD_BYTES
+        self._most_waiting_bytes = _GPU_WAITING_BYTES if threads.device.is_gpu else _CPU_WAITING_BYTES
         self._loaded: LoadedStep | None = None
         self._gatherer: Gatherer | None = None
         self._held: deque[StagedSample] = deque()
@@ -148,6 +150,8 @@ class _ShardFeeder:
         """Samples leave in order, so a rare shape or a long video holds up the results of all that follow it."""
         nbytes, most_samples = self._earlier_result_bytes, _HELD_SAMPLES
         if self._loaded and self._gatherer and self._held:
+            if self._gatherer.spare_bytes > self._most_waiting_bytes:
+                return True
             if self._loaded.batch_size.is_exact:
                 nbytes, most_samples = 0, most_samples + self._loaded.batch_size.full
             n_computed = self._n_held_rows - self._gatherer.n_waiting - self._held[0].n_own_rows

@@ -11,6 +11,7 @@ import xxhash
 from wdsproc.errors import UsageError, name_some, redact
 from wdsproc.format.dataset import writers
 from wdsproc.format.dataset.checked_json import checked_line, checked_mapping, json_line, parse_line, parse_mapping
+from wdsproc.format.dataset.constant_files import file_of, read_constant_file, write_constant_file
 from wdsproc.format.dataset.info import (
     INFO_NAME,
     DamagedInfoError,
@@ -167,10 +168,14 @@ class OutputFolder:
 
     def read_constants(self, fingerprint: str) -> dict[str, Any] | None:
         """None if they are lost or damaged, or if the step was never loaded."""
-        return parse_mapping(self.folder.read(constants_name(fingerprint)) or b"")
+        constants = parse_mapping(self.folder.read(constants_name(fingerprint)) or b"")
+        files = filter(None, map(file_of, (constants or {}).values()))
+        return constants if all(read_constant_file(self.folder, name) for name in files) else None
 
     def write_constants(self, fingerprint: str, constants: dict[str, Any]) -> None:
-        self.folder.update(constants_name(fingerprint), checked_mapping(constants))
+        """A value that is bytes is a large array, which gets a file of its own."""
+        files = {name: write_constant_file(self.folder, it) for name, it in constants.items() if isinstance(it, bytes)}
+        self.folder.update(constants_name(fingerprint), checked_mapping(constants | files))
 
     def keep_constants_of(self, fingerprints: Iterable[str]) -> None:
         self._keep_only(_CONSTANTS, map(constants_name, fingerprints))

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
-import xxhash
 from pydantic import Field, StrictBool
 
 from wdsproc.errors import SampleError, UsageError
@@ -15,6 +14,7 @@ from wdsproc.steps.base import Contents, Count, Step, describe_value
 from wdsproc.steps.batching import Padding, Row
 from wdsproc.steps.encoder import Encoder, Prepared, Result
 from wdsproc.steps.files import FileOption, local_file, pinned, read_array
+from wdsproc.steps.noise import noise_source
 from wdsproc.steps.pins import Pins
 
 if TYPE_CHECKING:
@@ -145,13 +145,10 @@ class _MotionEncoder(Encoder):
         raise SampleError(f"{self._step.source} {problem}")
 
     def _latent(self, mu: np.ndarray, logvar: np.ndarray, key: str | None) -> np.ndarray:
-        """The noise follows from the seed and the key alone. The end latent has no key."""
+        """The end latent has no key."""
         if self._step.latent == "mean":
             return mu
-        owner = () if key is None else (xxhash.xxh3_64_intdigest(key.encode(errors="surrogateescape")),)
-        # RandomState gives the same numbers in every NumPy, which Generator does not promise.
-        random = np.random.RandomState(np.random.PCG64(np.random.SeedSequence(self._step.seed, spawn_key=owner)))
-        sampled: np.ndarray = mu + np.exp(logvar / 2) * random.standard_normal(mu.shape)
+        sampled: np.ndarray = mu + np.exp(logvar / 2) * noise_source(self._step.seed, key).standard_normal(mu.shape)
         return sampled.astype(np.float32)
 
     def _end_latent(self) -> tuple[np.ndarray, np.ndarray]:

@@ -84,6 +84,7 @@ class _NeighborsEncoder(Encoder):
     def __init__(self, step: NeighborsStep, device: Device) -> None:
         from wdsproc.models.neighbors import NearestRows
 
+        super().__init__()
         self._device = device
         self._videos: list[np.ndarray] = []
         self._columns_of = defaultdict[str, list[int]](list)

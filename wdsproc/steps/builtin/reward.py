@@ -45,6 +45,7 @@ class RewardStep(Step):
 
 class _RewardEncoder(Encoder):
     def __init__(self, reward: Reward, constants: dict[str, Any]) -> None:
+        super().__init__()
         self._reward, self.constants = reward, constants
 
     def prepare_sample(self, values: Sequence[Any]) -> Outcome:

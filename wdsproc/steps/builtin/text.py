@@ -1,23 +1,29 @@
-"""Step `text`: captions to embeddings, with any sentence-transformers model."""
+"""Step `text`: captions to embeddings, with any sentence-transformers model or the text tower of CLIP or SigLIP."""
 
-import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
-from typing import Any, Literal, NamedTuple, Self
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext, suppress
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 import numpy as np
-from cachetools import LRUCache
+from pydantic import StrictBool, StrictInt
 
-from wdsproc.errors import SampleError, UsageError
+from wdsproc.errors import UsageError
 from wdsproc.format.samples.options import Needs
+from wdsproc.models.tokens import TOWERS
 from wdsproc.models.transfer import Device, Download
-from wdsproc.steps.base import Contents, Count, describe_value
+from wdsproc.steps.base import Contents, Count
 from wdsproc.steps.batching import Padding, Row
-from wdsproc.steps.encoder import Encoder, Outcome, Prepared, Result
+from wdsproc.steps.captions import CAPTIONS, CaptionEncoder
+from wdsproc.steps.encoder import Encoder, Result
+from wdsproc.steps.files import file_in
 from wdsproc.steps.pins import Pins
 from wdsproc.steps.pretrained import PretrainedStep
+from wdsproc.steps.vectors import unit_length
 
-CAPTIONS = Needs(kinds=("text",))
+if TYPE_CHECKING:
+    from wdsproc.models.sentences import SentenceModel
+    from wdsproc.models.text_towers import TextTower
+
 CACHE_BYTES = 256 << 20
 _BYTES_AROUND_ROW = 600  # The Python objects of one entry in the cache.
 
@@ -25,6 +31,9 @@ _BYTES_AROUND_ROW = 600  # The Python objects of one entry in the cache.
 class TextStep(PretrainedStep):
     output: Literal["pooled", "tokens"] = "pooled"
     max_tokens: Count | None = None
+    prefix: str | None = None
+    normalize: StrictBool = False
+    layer: StrictInt | None = None
 
     @classmethod
     def contents(cls, options: Mapping[str, Any]) -> Contents:
@@ -44,11 +53,39 @@ class TextStep(PretrainedStep):
         model = self.model if "/" in self.model else f"sentence-transformers/{self.model}"
         return PretrainedStep.settled(self.model_copy(update={"precision": precision, "model": model}), pins)
 
+    def identity(self, pins: Pins) -> dict[str, Any]:
+        """Through sentence-transformers, SigLIP lacked its padding. Such results are wrong, and must be stale."""
+        identity = super().identity(pins)
+        # A run with nothing to do needs no model. Loading reads the file again, and reports it if that fails.
+        with suppress(UsageError):
+            if (tower := self._tower()) and TOWERS[tower].needs_full_length:
+                identity["values_version"] += 1
+        return identity
+
     def default_batch_size(self, on_gpu: bool) -> int:
         return 512 if on_gpu else 64
 
     def load(self, device: Device) -> Encoder:
-        return _TextEncoder(self, device)
+        return _TextEncoder(self, self._load_model(device), device)
+
+    def _load_model(self, device: Device) -> "SentenceModel | TextTower":
+        arguments = self.model, self.revision, device, str(self.precision), self.max_tokens, self.prefix, self.layer
+        if self._tower() is None:
+            from wdsproc.models.sentences import SentenceModel
+
+            return SentenceModel(*arguments)
+        if self.layer is not None and self.output == "pooled":
+            raise UsageError("only its last layer is projected to an embedding, so `layer` needs `output: tokens`")
+        from wdsproc.models.text_towers import TextTower
+
+        return TextTower(*arguments)
+
+    def _tower(self) -> str | None:
+        """The model's type, if it is one of `TOWERS`. One that sentence-transformers saved is left to that library."""
+        model_type = str((self.read_json("config.json") or {}).get("model_type"))
+        return (
+            model_type if model_type in TOWERS and file_in(self.model, self.revision, "modules.json") is None else None
+        )
 
 
 class _Encoded(NamedTuple):
@@ -57,23 +94,17 @@ class _Encoded(NamedTuple):
     was_cut: bool
 
 
-class _TextEncoder(Encoder):
-    """A row is one caption. The cache holds rows, so a caption that is still on its way is not encoded again either."""
-
+class _TextEncoder(CaptionEncoder):
     padding = Padding(usual_length=32, rows_to_sort=4096)
 
-    def __init__(self, step: TextStep, device: Device) -> None:
-        from wdsproc.models.sentences import SentenceModel
-
-        super().__init__()
+    def __init__(self, step: TextStep, model: "SentenceModel | TextTower", device: Device) -> None:
+        super().__init__(step.source, CACHE_BYTES)
         self._step, self._device, self._per_token = step, device, step.output == "tokens"
-        self._model = SentenceModel(step.model, step.revision, device, str(step.precision), step.max_tokens)
+        self._model = model
         if self._per_token and not self._model.has_tokens:
             raise UsageError("it gives no embeddings per token. Use `output: pooled`")
-        self._cache: LRUCache[str, Row] = LRUCache(CACHE_BYTES, lambda row: row.nbytes)
-        self._lock = threading.Lock()  # For the cache and the tokenizer.
         self._width = 0
-        empty = self._rows_of([""])[""]
+        empty = self.rows_of([""])[""]
         self.compute([empty])
         self._width = empty.output.embedding.shape[-1]
         self.constants["empty_embedding"] = empty.output.embedding.astype(step.dtype)
@@ -82,13 +113,10 @@ class _TextEncoder(Encoder):
         if step.compile:
             self._model.compile()
 
-    def prepare(self, samples: Sequence[Sequence[Any]]) -> list[Prepared | Outcome]:
-        found = [self._captions(value) for (value,) in samples]
-        rows = self._rows_of(caption for captions in found if isinstance(captions, list) for caption in captions)
-        return [
-            Prepared([rows[it] for it in captions], isinstance(value, str)) if isinstance(captions, list) else captions
-            for (value,), captions in zip(samples, found, strict=True)
-        ]
+    def new_rows(self, captions: list[str]) -> Iterator[Row]:
+        for tokenised in self._model.tokenise(captions):
+            n_numbers = self._width * (tokenised.length if self._per_token else 1)
+            yield Row(tokenised, 4 * n_numbers + len(tokenised.caption) + _BYTES_AROUND_ROW, length=tokenised.length)
 
     def collate(self, rows: list[Row]) -> Any:
         with self._lock if self._model.tokenises_to_pad else nullcontext():
@@ -99,7 +127,10 @@ class _TextEncoder(Encoder):
 
     def collect(self, rows: list[Row], launched: list[Download]) -> Iterator[_Encoded]:
         """Each is a copy, so that a cached caption does not keep its whole batch in memory."""
-        for row, embedding, *tokens in zip(rows, *(download.wait() for download in launched), strict=True):
+        embeddings, *of_tokens = (download.wait() for download in launched)
+        if self._step.normalize:
+            embeddings = unit_length(embeddings)
+        for row, embedding, *tokens in zip(rows, embeddings, *of_tokens, strict=True):
             if self._per_token:
                 ids, is_real = tokens[0], tokens[1] != 0
                 yield _Encoded(embedding[is_real], ids[is_real], row.input.was_cut)
@@ -125,31 +156,3 @@ class _TextEncoder(Encoder):
             {name: value[0] for name, value in arrays.items()} if is_single else arrays,
             {"cut_captions": n_cut} if n_cut else {},
         )
-
-    def _rows_of(self, captions: Iterable[str]) -> dict[str, Row]:
-        distinct = dict.fromkeys(captions)
-        with self._lock:
-            rows = {caption: self._cache[caption] for caption in distinct if caption in self._cache}
-            new = [caption for caption in distinct if caption not in rows]
-            for tokenised in self._model.tokenise(new) if new else ():
-                n_numbers = self._width * (tokenised.length if self._per_token else 1)
-                nbytes = 4 * n_numbers + len(tokenised.caption) + _BYTES_AROUND_ROW
-                row = rows[tokenised.caption] = Row(tokenised, nbytes, length=tokenised.length)
-                if nbytes <= self._cache.maxsize:
-                    self._cache[tokenised.caption] = row
-        return rows
-
-    def _captions(self, value: Any) -> list[str] | SampleError:
-        captions = [value] if isinstance(value, str) else value
-        if not isinstance(captions, list) or not all(isinstance(caption, str) for caption in captions):
-            return SampleError(f"{self._step.source} is {describe_value(value)}, not text or a list of texts")
-        try:
-            "".join(captions).encode()
-        except UnicodeEncodeError:
-            return SampleError(f"{self._step.source} holds half of a surrogate pair, which is not text")
-        return [clean_caption(caption) for caption in captions]
-
-
-def clean_caption(caption: str) -> str:
-    """Without what an editor adds unasked: a byte-order mark, carriage returns and final newlines."""
-    return caption.removeprefix("\ufeff").replace("\r\n", "\n").rstrip("\r\n")

@@ -11,9 +11,11 @@ import jinja2
 from plotly.offline import get_plotlyjs
 
 from wdsproc import terminal
-from wdsproc.format.dataset.dataset import find_dataset
+from wdsproc.format.dataset.dataset import Dataset, find_dataset
 from wdsproc.format.storage.addresses import Addresses, public
 from wdsproc.format.storage.atomic import write_whole
+from wdsproc.steps.builtin.vae.step import buckets_among
+from wdsproc.steps.contents import PICTURE_LATENTS, steps_that_wrote
 from wdsproc.version import __version__
 from wdsproc.viewer.overview import maker_of, overview
 from wdsproc.viewer.pictures import PreviewRenderer
@@ -70,6 +72,7 @@ def write_report(shards: Addresses, path: Path, most_samples: int = 500, seed: i
         maker_of=maker_of,
         warnings=warnings,
         data=data,
+        buckets=_buckets(dataset),
         drawn={"samples": len(drawn), "shards": n_shards, "seed": seed},
         version=__version__,
         own={"style": style, "script": script, "plotly": get_plotlyjs()},
@@ -78,6 +81,15 @@ def write_report(shards: Addresses, path: Path, most_samples: int = 500, seed: i
     return f"{path}: a report on {terminal.count(len(drawn), 'sample')}" + "".join(
         f"\n  warning: {it}" for it in warnings
     )
+
+
+def _buckets(dataset: Dataset) -> dict[str, Counter[str]]:
+    """For each step that has them, the samples in each bucket, summed over the dataset's folders."""
+    found: dict[str, Counter[str]] = {}
+    for info in dataset.infos.values():
+        for name, entry in steps_that_wrote(info, PICTURE_LATENTS).items():
+            found.setdefault(name, Counter()).update(buckets_among(entry["counts"]))
+    return {name: counts for name, counts in found.items() if counts}
 
 
 def _colourings(summaries: Sequence[SampleSummary]) -> list[dict[str, Any]]:

@@ -18,7 +18,7 @@ from wdsproc.format.samples.captions import captions_of
 from wdsproc.format.samples.fetching import fetch_together
 from wdsproc.format.samples.sample import Sample
 from wdsproc.format.samples.selectors import Selector, group_fields
-from wdsproc.steps.contents import contents_of
+from wdsproc.steps.contents import PICTURE_LATENTS, PROMPT_STATES, contents_of
 from wdsproc.viewer.pictures import Film, PreviewRenderer, is_motion
 
 _INDEXED_SHARDS, _SCANNED_SHARDS = 64, 8  # A shard without an index must be read whole.
@@ -94,6 +94,11 @@ def _look_at(found: SampleSummary, sample: Sample, name: str, step: dict[str, An
         is_main = step is not None and name == step["fields"][0]
         if contents.kind == "reward":
             found.rewards[name] = array[:: -(-len(array) // _CURVE_POINTS)].astype(float).round(4).tolist()
+        elif contents == PICTURE_LATENTS:
+            if is_main:
+                found.embeddings[name] = _coarse_grid(array)
+        elif contents == PROMPT_STATES and is_main:
+            return  # They are mostly padding, so their means would all look alike.
         elif array.dtype.kind == "f" and (
             is_main if contents.kind in ("embedding", "latent") else _looks_like_embedding(sample, selector, array)
         ):
@@ -101,6 +106,14 @@ def _look_at(found: SampleSummary, sample: Sample, name: str, step: dict[str, An
             found.embeddings[name] = rows.mean(axis=0, dtype=np.float64)
             if contents.of != "text" and len(rows) > 1 and not np.ptp(rows, axis=0).any():
                 found.still.add(name)
+
+
+def _coarse_grid(latents: np.ndarray) -> np.ndarray:
+    """Each channel at 4 x 4 places, averaged over time, so that latents of any size can be compared."""
+    planes = latents.reshape(len(latents), -1, *latents.shape[-2:]).mean(axis=1, dtype=np.float64)
+    rows, columns = ((np.arange(4) * 2 + 1) * length // 8 for length in planes.shape[1:])
+    grid: np.ndarray = planes[:, rows][:, :, columns].ravel()
+    return grid
 
 
 def _looks_like_embedding(sample: Sample, selector: Selector, array: np.ndarray) -> bool:

@@ -7,14 +7,13 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 
-from wdsproc.errors import SampleError
-from wdsproc.format.samples.pending import PendingFrames
 from wdsproc.format.storage import limits
 from wdsproc.models.device import compiled, exact_inference
 from wdsproc.models.transfer import Device, Download
-from wdsproc.steps.base import describe_value
 from wdsproc.steps.batching import Row
 from wdsproc.steps.encoder import Encoder, Prepared, Result
+from wdsproc.steps.pictures import frames_of
+from wdsproc.steps.vectors import unit_length
 
 
 class Preprocessor(Protocol):
@@ -59,20 +58,16 @@ class FramesEncoder(Encoder):
         *,
         patches: bool,
         pools: bool,
+        normalizes: bool,
         compile: bool,
     ) -> None:
         super().__init__()
         self._model, self._preprocessor, self._device = compiled(model, compile), preprocessor, device
-        self._patches, self._pools = patches, pools
+        self._patches, self._pools, self._normalizes = patches, pools, normalizes
 
     def prepare_sample(self, values: Sequence[Any]) -> Prepared:
-        (value,) = values
-        if isinstance(value, PendingFrames):
-            return Prepared(self._rows(value.frames(self._preprocessor.resized_size)), value.is_one_picture)
-        is_pixels = isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim in (3, 4)
-        if not (is_pixels and value.shape[-1] == 3 and value.size):
-            raise SampleError(f"it is {describe_value(value)}, not images, a video or a uint8 array (T, H, W, 3)")
-        return Prepared(self._rows(value.reshape(-1, *value.shape[-3:])), value.ndim == 3)
+        frames, is_picture = frames_of(values[0], self._preprocessor.resized_size)
+        return Prepared(self._rows(frames), is_picture)
 
     def collate(self, rows: list[Row]) -> tuple[torch.Tensor, list[_Run]]:
         """All in one buffer, even where frames that have yet to be resized differ in size."""
@@ -102,10 +97,10 @@ class FramesEncoder(Encoder):
 
     def finish(self, outputs: list[np.ndarray], context: bool) -> Result:
         is_picture = context
-        if is_picture:
-            return Result({"": outputs[0]})
-        rows = np.stack(outputs)
-        return Result({"": rows.mean(axis=0, dtype=np.float64) if self._pools else rows})
+        features = outputs[0] if is_picture else np.stack(outputs)
+        if self._pools and not is_picture:
+            features = features.mean(axis=0, dtype=np.float64)
+        return Result({"": unit_length(features) if self._normalizes else features})
 
     def _rows(self, frames: Iterable[np.ndarray]) -> Iterator[Row]:
         """One frame at a time is decoded at full size. The frames of a sample all have one size."""

@@ -32,6 +32,7 @@ class FramesStep(PretrainedStep):
     stride: Count | None = None
     features: Literal["global", "patches"] = "global"
     pool: Literal["none", "mean"] = "none"
+    normalize: StrictBool = False
     checkpoint: Annotated[str, BeforeValidator(_name_or_absolute)] | None = None
     untrained: StrictBool = False
     _xirl: XirlModelConfig | None = PrivateAttr(None)
@@ -68,7 +69,12 @@ class FramesStep(PretrainedStep):
     def load(self, device: Device) -> Encoder:
         from wdsproc.steps.builtin.frames.encoder import FramesEncoder
 
-        options = {"patches": self.features == "patches", "pools": self.pool == "mean", "compile": self.compile}
+        options = {
+            "patches": self.features == "patches",
+            "pools": self.pool == "mean",
+            "normalizes": self.normalize,
+            "compile": self.compile,
+        }
         if self._xirl:
             from wdsproc.models.xirl import Stretch, XirlModel
 

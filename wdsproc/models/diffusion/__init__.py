@@ -1,0 +1,1 @@
+"""Diffusion models' VAEs and text encoders, on diffusers. `framing` and `families` need no torch."""
