@@ -11,7 +11,9 @@ if TYPE_CHECKING:
     from wdsproc.engine.summary import RunFailed, RunSummary
     from wdsproc.inference.action_codec import ActionCodec
     from wdsproc.inference.goal import Goal
+    from wdsproc.inference.latent_codec import LatentCodec
     from wdsproc.inference.motion_codec import MotionCodec
+    from wdsproc.inference.negative_prompt import negative_prompt
     from wdsproc.loader.blend import Blend
     from wdsproc.loader.dataset import ShardDataset
     from wdsproc.loader.epochs.loader import make_loader
@@ -22,6 +24,7 @@ __all__ = [
     "ActionCodec",
     "Blend",
     "Goal",
+    "LatentCodec",
     "MotionCodec",
     "MotionDataset",
     "RunFailed",
@@ -33,6 +36,7 @@ __all__ = [
     "WdsprocError",
     "accept_loaders",
     "make_loader",
+    "negative_prompt",
     "run",
 ]
 
@@ -49,6 +53,8 @@ _HOMES = {
     "MotionCodec": "inference.motion_codec",
     "ActionCodec": "inference.action_codec",
     "Goal": "inference.goal",
+    "LatentCodec": "inference.latent_codec",
+    "negative_prompt": "inference.negative_prompt",
 }
 
 
