@@ -9,6 +9,7 @@ from wdsproc.format.dataset.dataset import Dataset, find_dataset
 from wdsproc.format.dataset.info import declared, is_ours, is_unfinished
 from wdsproc.format.dataset.output_folder import OutputFolder
 from wdsproc.format.storage.addresses import Addresses
+from wdsproc.steps.contents import has_unpinned_model, model_named_by
 from wdsproc.terminal import count
 from wdsproc.viewer.peek import peek
 
@@ -76,10 +77,11 @@ def maker_of(spec: dict[str, Any], steps: dict[str, Any]) -> str:
     """The step that made a field, and its model."""
     if (step := steps.get(spec.get("step", ""))) is None:
         return ""
-    options = step["options"]
-    model = next((str(options[name]) for name in ("checkpoint", "model", "tokenizer") if options.get(name)), "")
+    options, model = step["options"], model_named_by(step)
     model = "/".join(model.split("/")[-2:]) if model.startswith("/") else model
     details = [step["use"], model, "untrained" * (options.get("untrained") is True)]
+    if has_unpinned_model(step):
+        details.append("not pinned")
     return f"{spec['step']} ({', '.join(filter(None, details))})"
 
 
