@@ -5,8 +5,10 @@ from pathlib import Path
 
 from wdsproc.convert.shuffle import shuffled
 from wdsproc.convert.writer import DatasetWriter, ShardLimits, new_dataset
+from wdsproc.format.dataset.constant_files import keep_constant_files
 from wdsproc.format.dataset.dataset import open_dataset
 from wdsproc.format.dataset.info import Info, declared
+from wdsproc.format.dataset.output_folder import OutputFolder
 from wdsproc.format.dataset.reading import read_samples
 from wdsproc.format.samples.sample import Sample
 from wdsproc.format.storage.addresses import Addresses
@@ -19,6 +21,7 @@ def reshard(
 ) -> Info:
     """With a seed, every order of the samples is equally likely."""
     dataset = open_dataset(shards)
+    steps = declared(dataset.info, "steps")
     with new_dataset(output, limits) as writer:
         scratch = scratch or writer.temporary_folder
         scratch.mkdir(parents=True, exist_ok=True)
@@ -28,7 +31,8 @@ def reshard(
                 writer.add(sample)
         else:
             _write_keeping_keys_apart(shuffled(samples, seed, scratch), writer)
-        return writer.finish(dataset.info, declared(dataset.info, "fields"), declared(dataset.info, "steps"))
+        keep_constant_files(OutputFolder(output).folder, steps, dataset.infos)
+        return writer.finish(dataset.info, declared(dataset.info, "fields"), steps)
 
 
 def _write_keeping_keys_apart(samples: Iterable[Sample], writer: DatasetWriter) -> None:
