@@ -1,5 +1,8 @@
 """Small seeded VAEs and whole pipelines, of diffusers' real classes."""
 
+from inspect import signature
+from unittest.mock import patch
+
 import diffusers
 import torch
 import transformers as hf
@@ -46,22 +49,67 @@ VAES = {
     "ltx with timestep": lambda: diffusers.AutoencoderKLLTXVideo(**_LTX, timestep_conditioning=True),
 }
 
+_WIDTH, _FOUR = TINY_CLIP["hidden_size"], {"in_channels": 4, "out_channels": 4}
+_FLUX = {"joint_attention_dim": _WIDTH, "num_single_layers": 1}
+_SD3 = {"joint_attention_dim": 48, "caption_projection_dim": 32, "pooled_projection_dim": 2 * _WIDTH}
+_SANA = {"num_cross_attention_heads": 2, "cross_attention_head_dim": 16, "cross_attention_dim": 32, "sample_size": 4}
+_QWEN = {"in_channels": 16, "out_channels": 4, "joint_attention_dim": _WIDTH, "axes_dims_rope": (4, 6, 6)}
+_HUNYUAN = {"num_single_layers": 1, "num_refiner_layers": 1, "rope_axes_dim": (4, 6, 6), **_FOUR}
+_COG = {"text_embed_dim": _WIDTH, "time_embed_dim": 8, "sample_frames": 9, "sample_width": 8, "sample_height": 4}
+_TRANSFORMERS = {
+    "sd3": ("StableDiffusion3Pipeline", "SD3Transformer2DModel", _SD3 | {"sample_size": 4, "pos_embed_max_size": 8}),
+    "flux": (
+        "FluxPipeline",
+        "FluxTransformer2DModel",
+        _FLUX | {"pooled_projection_dim": _WIDTH, "axes_dims_rope": (4, 6, 6)},
+    ),
+    "flux2": ("Flux2Pipeline", "Flux2Transformer2DModel", _FLUX | {"in_channels": 16, "axes_dims_rope": (4,) * 4}),
+    "dc": ("SanaPipeline", "SanaTransformer2DModel", _SANA | _FOUR | {"caption_channels": _WIDTH}),
+    "qwen": ("QwenImagePipeline", "QwenImageTransformer2DModel", _QWEN),
+    "wan": ("WanPipeline", "WanTransformer3DModel", _FOUR | {"text_dim": _WIDTH, "ffn_dim": 8}),
+    "hunyuan": (
+        "HunyuanVideoPipeline",
+        "HunyuanVideoTransformer3DModel",
+        _HUNYUAN | {"text_embed_dim": _WIDTH, "pooled_projection_dim": _WIDTH},
+    ),
+    "cogvideox": ("CogVideoXPipeline", "CogVideoXTransformer3DModel", _FOUR | _COG),
+    "ltx": (
+        "LTXPipeline",
+        "LTXVideoTransformer3DModel",
+        {"in_channels": 8, "out_channels": 8, "cross_attention_dim": 32, "caption_channels": _WIDTH},
+    ),
+}
 
-def small_vae(family):
+
+def saved_vae(family, folder, **config):
     """Statistics that are kept among the weights start as 0 and 1, which would hide a wrong formula."""
     torch.manual_seed(0)
     vae = VAES[family]().eval()
     for name, buffer in vae.named_buffers():
         if name in ("latents_mean", "latents_std", "bn.running_mean", "bn.running_var"):
             buffer.uniform_(0.5, 2)
+    vae.register_to_config(**config)
+    vae.save_pretrained(folder)
     return vae
 
 
-def small_pipeline(family, **options):
-    """Its denoiser can take one real step."""
-    vae = small_vae(family)
-    width, flow = TINY_CLIP["hidden_size"], diffusers.FlowMatchEulerDiscreteScheduler()
-    attention = {"num_attention_heads": 2, "attention_head_dim": 16, "num_layers": 1}
+def as_input(clip):
+    """From uint8 (T, H, W, 3) to what a VAE takes, (1, 3, T, H, W)."""
+    return torch.from_numpy(clip).permute(3, 0, 1, 2)[None] / 127.5 - 1
+
+
+def small_pipeline(family, vae, **options):
+    """Its denoiser can take one real step. The families that `prompt` does not know have no text encoders."""
+    torch.manual_seed(0)
+    build = _unet_pipeline if family in ("sd", "tiny", "sdxl", "playground") else _transformer_pipeline
+    pipeline_class, components = build(family.split()[0])
+    absent = {name: None for name, it in signature(pipeline_class).parameters.items() if it.default is it.empty}
+    pipeline = pipeline_class(**absent | components | options | {"vae": vae})
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline
+
+
+def _unet_pipeline(family):
     unet = {
         "block_out_channels": (8,),
         "down_block_types": ("CrossAttnDownBlock2D",),
@@ -71,49 +119,56 @@ def small_pipeline(family, **options):
         "attention_head_dim": 2,
         "sample_size": 4,
     }
-    if family == "sd":
-        denoiser = diffusers.UNet2DConditionModel(**unet, cross_attention_dim=width)
-        scheduler = diffusers.EulerDiscreteScheduler(steps_offset=1)
-        unchecked = {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
-        text = text_components(clip(TINY_CLIP))
-        return diffusers.StableDiffusionPipeline(vae=vae, unet=denoiser, scheduler=scheduler, **text, **unchecked)
-    if family in ("sdxl", "playground"):
-        added = {"addition_embed_type": "text_time", "addition_time_embed_dim": 2}
-        denoiser = diffusers.UNet2DConditionModel(
-            **unet, **added, cross_attention_dim=2 * width, projection_class_embeddings_input_dim=12 + width
-        )
-        text = text_components(clip(TINY_CLIP), clip(TINY_CLIP, True, pad_token="!"))
-        scheduler = diffusers.EulerDiscreteScheduler()
-        return diffusers.StableDiffusionXLPipeline(vae=vae, unet=denoiser, scheduler=scheduler, **text, **options)
+    components = {"scheduler": diffusers.EulerDiscreteScheduler(steps_offset=1)}
+    if family in ("sd", "tiny"):
+        components["unet"] = diffusers.UNet2DConditionModel(**unet, cross_attention_dim=_WIDTH)
+        return diffusers.StableDiffusionPipeline, components | text_components(clip(TINY_CLIP))
+    unet |= {"addition_embed_type": "text_time", "addition_time_embed_dim": 2, "cross_attention_dim": 2 * _WIDTH}
+    components["unet"] = diffusers.UNet2DConditionModel(**unet, projection_class_embeddings_input_dim=12 + _WIDTH)
+    text = text_components(clip(TINY_CLIP), clip(TINY_CLIP, True, pad_token="!"))
+    return diffusers.StableDiffusionXLPipeline, components | text
+
+
+def _transformer_pipeline(family):
+    pipeline, denoiser, sizes = _TRANSFORMERS[family]
+    pairs = []
     if family == "sd3":
-        sizes = {"joint_attention_dim": 48, "caption_projection_dim": 32, "pooled_projection_dim": 2 * width}
-        denoiser = diffusers.SD3Transformer2DModel(**attention, **sizes, sample_size=4, pos_embed_max_size=8)
-        text = text_components(clip(TINY_CLIP, True), clip(TINY_CLIP, True, "!"), t5(TINY_T5 | {"d_model": 48}))
-        return diffusers.StableDiffusion3Pipeline(vae=vae, transformer=denoiser, scheduler=flow, **text)
-    if family == "flux":
-        sizes = {"joint_attention_dim": width, "pooled_projection_dim": width, "axes_dims_rope": (4, 6, 6)}
-        denoiser = diffusers.FluxTransformer2DModel(**attention, **sizes, num_single_layers=1)
-        text = text_components(clip(TINY_CLIP), t5(TINY_T5))
-        return diffusers.FluxPipeline(vae=vae, transformer=denoiser, scheduler=flow, **text)
-    if family == "wan":
-        sizes = {"in_channels": 4, "out_channels": 4, "text_dim": width, "ffn_dim": 8}
-        denoiser = diffusers.WanTransformer3DModel(**attention, **sizes)
-        text = text_components(t5(TINY_T5, hf.UMT5EncoderModel))
-        return diffusers.WanPipeline(vae=vae, transformer=denoiser, scheduler=flow, **text)
-    text = text_components(t5(TINY_T5))
-    if family == "ltx":
-        sizes = {"in_channels": 8, "out_channels": 8, "cross_attention_dim": 32, "caption_channels": width}
-        denoiser = diffusers.LTXVideoTransformer3DModel(**attention, **sizes)
-        return diffusers.LTXPipeline(vae=vae, transformer=denoiser, scheduler=flow, **text)
-    sizes = {"in_channels": 4, "out_channels": 4, "text_embed_dim": width, "time_embed_dim": 8, "sample_frames": 9}
-    denoiser = diffusers.CogVideoXTransformer3DModel(**attention, **sizes, sample_width=4, sample_height=4)
-    scheduler = diffusers.CogVideoXDDIMScheduler()
-    return diffusers.CogVideoXPipeline(vae=vae, transformer=denoiser, scheduler=scheduler, **text)
+        pairs = [clip(TINY_CLIP, True), clip(TINY_CLIP, True, "!"), t5(TINY_T5 | {"d_model": 48})]
+    elif family == "flux":
+        pairs = [clip(TINY_CLIP), t5(TINY_T5)]
+    elif family in ("wan", "ltx", "cogvideox"):
+        pairs = [t5(TINY_T5, hf.UMT5EncoderModel if family == "wan" else hf.T5EncoderModel)]
+    transformer = getattr(diffusers, denoiser)(num_attention_heads=2, attention_head_dim=16, num_layers=1, **sizes)
+    is_flow = family != "cogvideox"
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler() if is_flow else diffusers.CogVideoXDDIMScheduler()
+    return getattr(diffusers, pipeline), {"transformer": transformer, "scheduler": scheduler, **text_components(*pairs)}
 
 
-def generate(pipeline, prompt="a", **options):
-    """One real step at 32 x 32 pixels."""
-    pipeline.set_progress_bar_config(disable=True)
+def generate(pipeline, **options):
+    """One real step at 64 x 32 pixels."""
     if hasattr(pipeline, "video_processor"):
         options["num_frames"] = 9
-    return pipeline(prompt, **{"height": 32, "width": 32, "num_inference_steps": 1, "output_type": "pt"} | options)
+    return pipeline(height=32, width=64, num_inference_steps=1, output_type="np", **options)[0]
+
+
+def unscaled_by_pipeline(family, vae, latents):
+    """What the VAE is given to decode when generation ends with these latents, and the pixels from 0 to 255."""
+    pipeline = small_pipeline(family, vae)
+    # The denoisers of these families take a sequence of patches, or frames before channels.
+    if family in ("flux", "qwen"):
+        latents = pipeline._pack_latents(latents, *latents.shape)
+    elif family == "flux2" or family.startswith("ltx"):
+        latents = pipeline._pack_latents(latents)
+    elif family == "cogvideox":
+        latents = latents.transpose(1, 2)
+    states, mask = torch.zeros(1, 3, _WIDTH), torch.ones(1, 3)
+    prompts = {
+        "flux2": {"prompt_embeds": states},
+        "dc": {"prompt_embeds": states, "prompt_attention_mask": mask, "use_resolution_binning": False},
+        "qwen": {"prompt_embeds": states, "prompt_embeds_mask": mask},
+        "hunyuan": {"prompt_embeds": states, "prompt_attention_mask": mask, "pooled_prompt_embeds": states[:, 0]},
+    }
+    options = prompts.get(family, {"prompt": "a"}) | {"guidance_scale": 1.0}
+    with patch.object(vae, "decode", wraps=vae.decode) as decode:
+        pixels = generate(pipeline, callback_on_step_end=lambda *_: {"latents": latents}, **options)
+    return decode.call_args.args[0], 255 * pixels
