@@ -95,7 +95,7 @@ def saved_vae(family, folder, **config):
 
 def as_input(clip):
     """From uint8 (T, H, W, 3) to what a VAE takes, (1, 3, T, H, W)."""
-    return torch.from_numpy(clip).permute(3, 0, 1, 2)[None] / 127.5 - 1
+    return torch.tensor(clip).permute(3, 0, 1, 2)[None] / 127.5 - 1
 
 
 def small_pipeline(family, vae, **options):

@@ -2,6 +2,7 @@
 
 import torch
 import transformers as hf
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 VISION = TOWER | {"image_size": 32, "patch_size": 8}
@@ -36,3 +37,16 @@ def saved(kind, folder):
     model.eval().save_pretrained(folder)
     processor.save_pretrained(folder)
     return model, processor, embed
+
+
+def saved_with_tokenizer(kind, folder):
+    """A whole CLIP or SigLIP. Its tokenizer knows a few words, keeps capitals, and ends a caption with CLIP's id."""
+    model, processor, _ = saved(kind, folder)
+    end = 49407 if kind == "clip" else 1
+    words = {word: id for id, word in enumerate(["<unk>", "a", "red", "Red", "green", "circle", "photo", "of"], 2)}
+    backend = Tokenizer(models.WordLevel({"<pad>": 0, "</s>": end} | words, "<unk>"))
+    backend.pre_tokenizer = pre_tokenizers.Whitespace()
+    backend.post_processor = processors.TemplateProcessing(single="$A </s>", special_tokens=[("</s>", end)])
+    tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>", eos_token="</s>")
+    tokenizer.save_pretrained(folder)
+    return model, processor, tokenizer

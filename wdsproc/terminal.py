@@ -11,9 +11,10 @@ from typing import Self
 from rich import filesize
 from rich.cells import cell_len
 
-from wdsproc.errors import redact
+from wdsproc.errors import name_some, redact
 
 _SECONDS_BETWEEN_LINES, _SECONDS_WORTH_A_LINE = 10.0, 2.0
+_MOST_TALLIED = 12  # A step may count hundreds of buckets.
 
 
 def printable(text: object) -> str:
@@ -33,7 +34,7 @@ def tally(counts: Mapping[str, float | None]) -> str:
     numbers = {
         name: f"{it:.3g}" if isinstance(it, float) else f"{it:,}" for name, it in counts.items() if it is not None
     }
-    return ", ".join(f"{name.replace('_', ' ')}: {number}" for name, number in numbers.items())
+    return name_some((f"{name.replace('_', ' ')}: {number}" for name, number in numbers.items()), _MOST_TALLIED)
 
 
 def size(nbytes: float) -> str:

@@ -13,8 +13,9 @@ from bench.stand_in import StandInDevice, running_on
 from demo.lerobot import write_video
 from demo.tae import initial_weights, save_checkpoint
 from helpers import encoded, npy, picture, write_tar
-from small_models import saved
-from wdsproc.engine.worker import finishing
+from small_diffusion import saved_vae, small_pipeline
+from small_models import saved, saved_with_tokenizer
+from wdsproc.engine.worker import finishing, stage
 from wdsproc.models.sentences import SentenceModel
 
 PIXELS_OF_INPUT = 3 * 32 * 32
@@ -149,3 +150,51 @@ def test_motion_clips_of_mixed_lengths_are_one_copy(job):
     device = run(job, {"new": step})
     assert device.uploads == [(107, 30, 272)]
     assert [len(rows) for rows in job.arrays().values()] == [(20 + 3 * n) // 4 + 1 for n in range(30)]
+
+
+def vae_on_shapes(job, shapes, family="flux", **options):
+    """Each picture is already of a bucket's size."""
+    saved_vae(family, job.folder / "vae")
+    write_tar(job.raw / "s.tar", {f"{n:03d}.jpg": encoded(picture(n, *shape)) for n, shape in enumerate(shapes)})
+    step = {"use": "vae", "from": "jpg", "model": "vae", "buckets": 64, "bucket_step": 32, **options}
+    device = run(job, {"new": step})
+    assert list(job.arrays()) == [f"{n:03d}" for n in range(len(shapes))]
+    assert [tuple(size[-2:]) for size in job.arrays("new_size.npy").values()] == shapes
+    return device
+
+
+def test_pictures_of_a_bucket_are_gathered_from_across_the_shard(job):
+    device = vae_on_shapes(job, [(128, 32)] + [(64, 64), (32, 96), (96, 32)] * 20, batch_size=8)
+    assert sizes(device) == [8] * 6 + [1, 4, 4, 4] and len(device.uploads) == 10
+
+
+@pytest.mark.slow
+def test_pictures_that_wait_for_their_buckets_are_limited_in_bytes(job, monkeypatch):
+    monkeypatch.setattr(stage, "_GPU_WAITING_BYTES", 100_000)
+    monkeypatch.setattr("wdsproc.engine.worker.decoding._TASK_SAMPLES", 1)
+    device = vae_on_shapes(job, [(64, 64), (32, 96), (96, 32)] * 40, batch_size=32)
+    assert sum(sizes(device)) == 120 and max(sizes(device)) < 20
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["flux2", "dc", "tiny", "qwen", "wan", "hunyuan", "cogvideox", "ltx"])
+def test_no_other_vae_waits_for_the_device(job, family):
+    assert sizes(vae_on_shapes(job, [(64, 64)] * 3, family, flip=True)) == [3]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["sd", "sdxl", "sd3", "flux", "wan", "ltx", "cogvideox"])
+def test_a_pipeline_encodes_prompts_without_waiting_for_the_device(job, family):
+    small_pipeline(family, saved_vae(family, job.folder / "pipeline/vae")).save_pretrained(job.folder / "pipeline")
+    write_tar(job.raw / "s.tar", {f"{number}.txt": text.encode() for number, text in enumerate(captions(5))})
+    device = run(job, {"new": {"use": "prompt", "from": "txt", "model": "pipeline", "batch_size": 3}})
+    assert list(dict.fromkeys(sizes(device))) == [1, 3, 2] and device.uploads
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["clip", "siglip"])
+def test_a_text_tower_takes_one_copy_for_each_batch(job, kind):
+    saved_with_tokenizer(kind, job.folder / "model")
+    write_tar(job.raw / "s.tar", {f"{number}.txt": text.encode() for number, text in enumerate(captions(5))})
+    device = run(job, {"new": {"use": "text", "from": "txt", "model": "model"}})
+    assert sizes(device) == [1, 5] and len(device.uploads) == 2

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import wdsproc
-from helpers import cli, load_step, write_tar
+from helpers import load_step, write_tar
 from small_diffusion import generate, saved_vae, small_pipeline
 from wdsproc import UsageError
 from wdsproc.models.diffusion.prompts import PromptModel
@@ -117,7 +117,7 @@ def test_a_large_negative_prompt_is_a_file_that_is_restored_and_passed_on(job, f
 
     (file,) = (job.out / ".wdsproc/arrays").iterdir()
     file.write_bytes(file.read_bytes()[:-2] + b"no")
-    with pytest.raises(UsageError, match="missing or damaged. Run its recipe again"):
+    with pytest.raises(UsageError, match=r"missing or damaged\. Run its recipe again"):
         wdsproc.negative_prompt(job.out)
     assert not verify(job.out).is_ok and not job.run().encoded and verify(job.out).is_ok
 
@@ -170,7 +170,7 @@ def test_a_published_t5_under_the_names_that_pipelines_give_it(job):
     index = save_without_denoiser(job.folder / "ltx", "LTXPipeline", text_components(pair)) / "model_index.json"
     index.write_text(index.read_text().replace("T5Tokenizer", "T5TokenizerFast"))
     write_tar(job.raw / "s.tar", {"0.txt": b"A red fox."})
-    assert cli("run", job.write(step_of("ltx")).recipe, "--device", "cpu")
+    job.write(step_of("ltx")).run()
     tokens = pair[0](["A red fox."], padding="max_length", max_length=128, return_tensors="pt")
     np.testing.assert_allclose(job.arrays("prompt.npy")["0"], pair[1](tokens.input_ids)[0][0].detach(), atol=1e-5)
     assert job.arrays("prompt_mask.npy")["0"].tolist() == tokens.attention_mask[0].bool().tolist()

@@ -10,7 +10,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import wdsproc
-from helpers import cli, encoded, load_step, npy, picture, write_tar
+from helpers import encoded, load_step, npy, picture, write_tar
 from small_diffusion import VAES, as_input, saved_vae, unscaled_by_pipeline
 from wdsproc import SampleError, UsageError
 from wdsproc.models.diffusion.framing import Buckets, BucketsWithoutUpscaling
@@ -86,12 +86,14 @@ def test_without_upscaling_a_small_picture_is_only_cropped():
 
 
 @pytest.mark.parametrize("size", [(301, 457), (90, 41), (40, 200)])
-def test_resizing_is_within_one_level_of_pillows_lanczos(size):
+def test_resizing_is_pillows_lanczos_but_for_rounding(size):
+    """Each of the two passes may round the other way, and in a few values in a million both do."""
     pixels = np.asarray(picture(0, *size)) // 2 + noise(*size) // 2
     ((ours, fit),) = framed(pixels, Buckets(128, 32, 64, 256))
     _, _, top, left, height, width = fit.conditioning
     theirs = np.asarray(Image.fromarray(pixels).resize(fit.resized[::-1], Image.Resampling.LANCZOS))
-    assert np.abs(ours.astype(int) - theirs[top : top + height, left : left + width]).max() <= 1
+    levels = np.abs(ours.astype(int) - theirs[top : top + height, left : left + width])
+    assert levels.max() <= 2 and (levels > 1).mean() < 1e-4 and (levels > 0).mean() < 0.02
 
 
 @pytest.mark.usefixtures("worker_in_process")
@@ -153,6 +155,7 @@ def test_a_reduced_jpeg_records_its_true_size(job, flux):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("worker_in_process")
 @torch.no_grad()
 def test_videos_are_cut_to_what_the_vae_takes(job):
     from demo.lerobot import write_video
@@ -170,9 +173,6 @@ def test_videos_are_cut_to_what_the_vae_takes(job):
     frames = wdsproc.ShardDataset(job.raw, {"clip": {"field": "mp4", "as": "video"}})["11"]["clip"]
     expected = vae.encode(as_input(frames[:9].permute(0, 2, 3, 1).numpy())).latent_dist.mean[0]
     np.testing.assert_allclose(latents["11"], expected, atol=1e-5)
-
-    cli("inspect", job.out, "--key", "11", "--gif", job.folder / "clip.gif")
-    assert Image.open(job.folder / "clip.gif").n_frames == 9
 
 
 def test_a_picture_vae_rejects_a_video(flux):

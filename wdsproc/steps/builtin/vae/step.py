@@ -112,9 +112,9 @@ class VaeStep(PretrainedStep):
         return identity
 
     def summarise(self, counts: Mapping[str, float]) -> dict[str, Any]:
-        """The buckets come first, from the fullest down."""
-        buckets = sorted(buckets_among(counts).items(), key=lambda bucket: (-bucket[1], bucket[0]))
-        return dict(buckets) | dict(counts)
+        """The buckets come last, from the fullest down, because a summary shows only the first counts."""
+        buckets = dict(sorted(buckets_among(counts).items(), key=lambda bucket: (-bucket[1], bucket[0])))
+        return {name: count for name, count in counts.items() if name not in buckets} | buckets
 
     def default_batch_size(self, on_gpu: bool) -> int:
         framing = self.framing
