@@ -160,3 +160,21 @@ def test_an_unknown_model_offline_is_a_short_message(job, monkeypatch):
 
 def test_batches_are_of_like_length_and_within_their_cost():
     assert list(batches_by_cost([1, 50, 2, 10, 3, 10, 1, 1], 3, 20)) == [[1], [3, 5], [4, 2, 0], [6, 7]]
+
+
+@torch.no_grad()
+def test_prefix_and_layer(mini):
+    texts = CAPTIONS[:4]
+    step = {"use": "text", "model": MINI, "prefix": "query: "}
+    found = [result.outputs[""] for result in load_step(step)([texts], 4)]
+    np.testing.assert_allclose(found, mini.encode([f"query: {text}" for text in texts]), atol=1e-5)
+
+    inner = load_step(step | {"layer": -3, "output": "tokens", "normalize": True})([texts], 4)
+    pooled = load_step(step | {"layer": 4})([texts], 4)
+    for text, per_token, mean in zip(texts, inner, pooled, strict=True):
+        tokens = mini.tokenizer(f"query: {text}", return_tensors="pt")
+        states = mini[0].auto_model(**tokens, output_hidden_states=True).hidden_states[4][0]
+        np.testing.assert_allclose(per_token.outputs[""], torch.nn.functional.normalize(states), atol=1e-5)
+        np.testing.assert_allclose(mean.outputs[""], states.mean(0) / states.mean(0).norm(), atol=1e-5)
+    with pytest.raises(UsageError, match="`layer` must be between -7 and 6"):
+        load_step(step | {"layer": 7})

@@ -1,4 +1,4 @@
-"""`search --text` on pictures that SigLIP embedded."""
+"""The text towers of CLIP and SigLIP, in the step `text` and in `search --text`."""
 
 import json
 
@@ -9,8 +9,9 @@ import transformers as hf
 from PIL import Image, ImageDraw
 from tokenizers import Tokenizer, models
 
-from helpers import cli, encoded, write_tar
-from small_models import saved
+from helpers import cli, encoded, load_step, write_tar
+from small_models import saved, saved_with_tokenizer
+from wdsproc import UsageError
 from wdsproc.models.text_towers import embed_with_text_tower
 
 SIGLIP = "google/siglip-base-patch16-224"
@@ -23,6 +24,26 @@ def test_a_query_is_lower_cased_where_the_tokenizer_keeps_capitals(tmp_path):
     hf.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>").save_pretrained(tmp_path)
     expected = model.get_text_features(torch.tensor([[1] + [0] * 63])).pooler_output[0]
     np.testing.assert_allclose(embed_with_text_tower(str(tmp_path), None, "Red"), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", ["clip", "siglip"])
+@torch.no_grad()
+def test_a_tower_gives_each_caption_what_the_whole_model_gives_it_alone(tmp_path, kind):
+    model, _, tokenizer = saved_with_tokenizer(kind, tmp_path)
+    captions, step = ["red", "", "a green circle " * 40, "a red circle"], {"use": "text", "model": tmp_path}
+    length = {"padding": "max_length", "max_length": 64} if kind == "siglip" else {"max_length": 77}
+    pooled = load_step(step | {"prefix": "a photo of "})([captions], 4)
+    tokens = load_step(step | {"prefix": "a photo of ", "output": "tokens", "layer": -2})([captions], 4)
+    for caption, embedded, per_token in zip(captions, pooled, tokens, strict=True):
+        ids, mask = map(
+            tokenizer([f"a photo of {caption}"], truncation=True, **length).get, ("input_ids", "attention_mask")
+        )
+        expected = model.get_text_features(torch.tensor(ids), output_hidden_states=True)
+        np.testing.assert_allclose(embedded.outputs[""], expected.pooler_output[0], atol=1e-5)
+        np.testing.assert_allclose(per_token.outputs[""], expected.hidden_states[-2][0, : sum(mask[0])], atol=1e-5)
+        assert embedded.counts == ({"cut_captions": 1} if len(caption) > 100 else {})
+    with pytest.raises(UsageError, match="`layer` needs `output: tokens`"):
+        load_step(step | {"layer": -2})
 
 
 @pytest.mark.slow
