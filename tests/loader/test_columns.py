@@ -159,3 +159,10 @@ def test_query_prints_and_writes_captions_as_text(tmp_path):
         written = [(row["txt"], row["n"], row["tags"]) for row in csv.DictReader(file)]
     assert written == [(("'" if n < 2 else "") + it, str(-n), '["a"]') for n, it in enumerate(captions)]
     assert "must end in .parquet or .csv" in cli("query", shard, statement, "--output", shard, status=2).stderr
+
+
+def test_a_cache_that_cannot_be_written_is_named(tmp_path, monkeypatch):
+    dataset = ShardDataset(write_numbered(tmp_path / "data", [2]))
+    monkeypatch.setenv("WDSPROC_CACHE", str(tmp_path / "data/s0.tar"))
+    with pytest.raises(UsageError, match="Set WDSPROC_CACHE elsewhere"):
+        dataset.where("txt <> ''")

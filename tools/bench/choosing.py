@@ -5,6 +5,7 @@ import json
 import os
 import statistics
 import time
+import tracemalloc
 from collections.abc import Iterator
 from functools import partial
 from itertools import islice
@@ -42,6 +43,9 @@ def _measure(shards: Path) -> None:
         seconds, megabytes = sorted(on_cores(1, partial(first_batch, shards, kind)) for _ in range(ROUNDS))[ROUNDS // 2]
         figures = f"{seconds:.2f} s and {megabytes:.0f} MB; {unread:.1f} s the first time"
         report(f"first batch, {kind}", figures, "2 s, 500 MB", seconds < 2 and megabytes < 500)
+    for kind in _KINDS:
+        held, peak = on_cores(1, partial(bytes_for_each_sample, shards, kind))
+        report(f"bytes for each sample, {kind}", f"{held:.1f} held, {peak:.1f} while an epoch is planned")
     plain, *others = take_turns([(1, partial(epoch_rate, shards, kind)) for kind in _KINDS])
     for kind, rates in zip(_KINDS[1:], others, strict=True):
         report_ratio(f"{kind}, against the plain loader", rates, plain, 0.8)
@@ -63,6 +67,18 @@ def first_batch(shards: Path, kind: str) -> tuple[float, float]:
     started = time.perf_counter()
     next(iter(_loader(dataset, kind)))
     return time.perf_counter() - started, steps.peak_megabytes()
+
+
+def bytes_for_each_sample(shards: Path, kind: str) -> tuple[float, float]:
+    """What Python and NumPy allocate for the choice and for an epoch's order, without reading a sample."""
+    next(iter(_loader(_chosen(shards, kind), kind).batch_sampler))  # Imports are not to count.
+    tracemalloc.start()
+    dataset = _chosen(shards, kind)
+    tracemalloc.reset_peak()
+    batches = iter(_loader(dataset, kind).batch_sampler)
+    next(batches)
+    held, peak = tracemalloc.get_traced_memory()
+    return held / len(dataset), peak / len(dataset)
 
 
 def epoch_rate(shards: Path, kind: str) -> float:

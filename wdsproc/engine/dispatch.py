@@ -56,5 +56,6 @@ def dispatch(plans: Sequence[Plan], launcher: Launcher, summary: RunSummary, pin
 
 
 def _task(number: int, plan: Plan, todo: Todo) -> Task:
-    keep, max_rejects = plan.recipe.keep, plan.recipe.max_rejects
-    return Task(number, todo.location, plan.store, plan.steps, keep, max_rejects, todo.previous, load=todo.load)
+    shard, keep, max_rejects = todo.location, plan.recipe.keep, plan.recipe.max_rejects
+    add_ons = plan.input.add_ons_of(shard)
+    return Task(number, shard, plan.store, plan.steps, keep, max_rejects, add_ons, todo.previous, load=todo.load)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from wdsproc.engine.recipe.fingerprints import ResolvedStep
+from wdsproc.engine.recipe.inputs import AddOnShard
 from wdsproc.engine.recipe.recipe import MaxRejects
 from wdsproc.errors import WdsprocError
 from wdsproc.format.dataset.discovery import ShardLocation
@@ -23,6 +24,7 @@ class Task:
     steps: list[ResolvedStep]
     keep: FieldFilter
     max_rejects: MaxRejects
+    add_ons: tuple[AddOnShard, ...]
     previous: Record | None = None  # An earlier output, in which to look for results that are still valid.
     first: int | None = None  # Only so many samples, for a trial.
     load: frozenset[str] = frozenset()  # Steps to load even if no sample needs them, because their constants are lost.

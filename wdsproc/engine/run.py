@@ -14,8 +14,9 @@ from wdsproc.engine.launch.ray_pool import RayCluster
 from wdsproc.engine.launch.torchrun import leave_together
 from wdsproc.engine.planning import commit
 from wdsproc.engine.planning.parts import Part
-from wdsproc.engine.planning.plan import Plan, make_plan, open_input
+from wdsproc.engine.planning.plan import Plan, make_plan
 from wdsproc.engine.planning.settling import settle
+from wdsproc.engine.recipe.inputs import open_input
 from wdsproc.engine.recipe.preflight import check_fields
 from wdsproc.engine.recipe.recipe import RecipeSource, load_recipe
 from wdsproc.engine.summary import DryRun, OutputSummary, RunFailed, RunSummary
@@ -71,10 +72,11 @@ def run(  # type: ignore[misc]
         states = [store.read_state() for store in stores]
         earlier = [(store, state) for store, state in zip(stores, states, strict=True) if state and not force]
         infos = [info for dataset in inputs for info in dataset.infos.values()]
-        upstream = Upstream(infos, [split.output for split in checked.splits])
+        add_on_infos = [info for dataset in inputs for info in dataset.add_on_infos]
+        upstream = Upstream(infos, [split.output for split in checked.splits], add_on_infos)
         steps, pins = settle(checked, earlier, upstream, (cluster or devices).has_bfloat16)
         if try_samples is not None:
-            check_fields(inputs[0].shards, steps, checked.keep, scratch_folder)
+            check_fields(inputs[0], steps, checked.keep, scratch_folder)
             return try_recipe(checked, inputs, steps, try_samples, devices, scratch_folder)
 
         # A new folder is locked only after the checks, so that a refused run leaves nothing behind.
@@ -122,4 +124,4 @@ def _check(plans: Sequence[Plan], prune: bool, scratch: Path | None) -> None:
         if not prune:
             plan.require_nothing_lost()
         if plan.todo:
-            check_fields(plan.input.shards, plan.steps, plan.recipe.keep, scratch)
+            check_fields(plan.input, plan.steps, plan.recipe.keep, scratch)

@@ -31,6 +31,7 @@ class OutputSummary:
     n_rejected: int
     skipped: dict[str, int]
     counts: dict[str, dict[str, Any]]  # By step.
+    n_not_joined: int | None = None  # The filtered samples that an add-on lacks, if the recipe has `join`.
 
     @classmethod
     def of(cls, plan: Plan) -> "OutputSummary":
@@ -51,6 +52,7 @@ class OutputSummary:
             n_rejected=sum(record.n_rejected for record in records),
             skipped=dict(skipped),
             counts={step.name: found for at, step in enumerate(plan.steps) if (found := plan.step_counts(at))},
+            n_not_joined=sum(record.n_not_joined for record in records) if plan.input.add_ons else None,
         )
 
     @property
@@ -68,6 +70,8 @@ class OutputSummary:
             rows.append(("warning", "no sample is left, so there is no shard"))
         if self.skipped:
             rows.append(("skipped", terminal.tally(self.skipped)))
+        if self.n_not_joined is not None:
+            rows.append(("join", terminal.tally({"filtered": self.n_not_joined})))
         rows += ((name, terminal.tally(counts)) for name, counts in self.counts.items())
         noticed = [name for name in NOTICES if any(name in counts for counts in self.counts.values())]
         rows += (("warning", f"{name.replace('_', ' ')}: {NOTICES[name]}") for name in noticed)

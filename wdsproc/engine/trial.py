@@ -12,6 +12,7 @@ from wdsproc.engine.launch.launcher import Launcher
 from wdsproc.engine.launch.local_pool import LocalPool
 from wdsproc.engine.messages import Failed, Finished, Notice, Task
 from wdsproc.engine.recipe.fingerprints import ResolvedStep
+from wdsproc.engine.recipe.inputs import Input
 from wdsproc.engine.recipe.recipe import Recipe
 from wdsproc.errors import WdsprocError
 from wdsproc.format.dataset.dataset import Dataset
@@ -50,13 +51,14 @@ class Trial:
 
 def try_recipe(
     recipe: Recipe,
-    inputs: Sequence[Dataset],
+    inputs: Sequence[Input],
     steps: list[ResolvedStep],
     n_samples: int,
     devices: Devices,
     scratch: Path | None,
 ) -> Trial:
     shards = [shard for dataset in inputs for shard in dataset.shards]
+    add_ons = [dataset.add_ons_of(shard) for dataset in inputs for shard in dataset.shards]
     slots = devices.slots(len(shards))
     trial, seconds, nbytes, sizes_seen = Trial(), Counter[str](), 0, []
     with (
@@ -68,7 +70,7 @@ def try_recipe(
             wanted = n_samples - trial.n_in
             if not wanted:
                 break
-            task = Task(number, shard, store, steps, recipe.keep, recipe.max_rejects, first=wanted)
+            task = Task(number, shard, store, steps, recipe.keep, recipe.max_rejects, add_ons[number], first=wanted)
             finished = _run_one(launcher, task)
             record = finished.record
             trial.n_in += record.n_in

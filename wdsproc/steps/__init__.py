@@ -2,6 +2,7 @@
 
 from wdsproc.steps.base import Step
 from wdsproc.steps.builtin.actions.step import ActionsStep
+from wdsproc.steps.builtin.filter import FilterStep
 from wdsproc.steps.builtin.frames.step import FramesStep
 from wdsproc.steps.builtin.motion import MotionStep
 from wdsproc.steps.builtin.neighbors import NeighborsStep
@@ -21,4 +22,5 @@ BUILT_IN: dict[str, type[Step]] = {
     "vae": VaeStep,
     "prompt": PromptStep,
     "similarity": SimilarityStep,
+    "filter": FilterStep,
 }

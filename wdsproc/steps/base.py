@@ -50,6 +50,7 @@ class Upstream:
 
     infos: Sequence[Info] = ()  # Of each input folder.
     outputs: Collection[str] = ()  # The run's output folders.
+    add_on_infos: Sequence[Info] = ()  # Of each folder that `join` names.
     # For each selector, the steps that wrote what it reads, as `dataset_info.json` has them.
     made_by_selector: Sequence[Sequence[dict[str, Any]]] = ()
 

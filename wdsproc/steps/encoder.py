@@ -23,7 +23,15 @@ class Result:
     counts: dict[str, float] = field(default_factory=dict)
 
 
-Outcome = Result | SampleError | None  # None filters the sample out.
+@dataclass(slots=True)
+class Filtered:
+    """The step `filter` leaves the sample out, because of these values."""
+
+    counts: dict[str, float]
+    values: Sequence[Any]
+
+
+Outcome = Result | SampleError | Filtered | None  # None filters the sample out too.
 
 
 @dataclass(slots=True)

@@ -35,6 +35,8 @@ def claim(plan: Plan, new_recipe: bool) -> None:
         "the list of steps": [step.name for step in plan.steps],
         **{f"step {step.name}": step.fingerprint for step in plan.steps},
     }
+    if add_ons := plan.input.add_ons:
+        ours["join"] = digest_of_json([[add_on.digest for add_on in of_shard] for of_shard in add_ons.values()])
     if new_recipe or not plan.is_done:
         plan.store.claim_for_parts(ours, replace=new_recipe)
     if change := describe_change(plan.store.recipe_of_parts() or ours, ours):

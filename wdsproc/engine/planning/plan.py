@@ -10,16 +10,15 @@ from wdsproc.engine.planning.files import Checked, check_outputs, same_inputs
 from wdsproc.engine.planning.parts import Part
 from wdsproc.engine.planning.reasons import recipe_changes
 from wdsproc.engine.recipe.fingerprints import ResolvedStep
-from wdsproc.engine.recipe.recipe import Recipe, Split
+from wdsproc.engine.recipe.inputs import Input
+from wdsproc.engine.recipe.recipe import Recipe
 from wdsproc.errors import UsageError, name_some
-from wdsproc.format.dataset.dataset import Dataset, open_dataset
 from wdsproc.format.dataset.discovery import ShardLocation, shard_filenames
 from wdsproc.format.dataset.info import FORMAT_VERSION, INFO_NAME, DamagedInfoError, is_unfinished, read_info
 from wdsproc.format.dataset.output_folder import OutputFolder, shard_name
 from wdsproc.format.dataset.records import Record, RunState
 from wdsproc.format.dataset.recovery import rebuilt_records
-from wdsproc.format.samples.sample import numeric_order
-from wdsproc.format.storage.addresses import PIPE, public
+from wdsproc.format.storage.addresses import PIPE
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +34,7 @@ class Plan:
     """For one output folder."""
 
     recipe: Recipe
-    input: Dataset
+    input: Input
     store: OutputFolder
     steps: list[ResolvedStep]
     part: Part | None = None
@@ -78,26 +77,9 @@ class Plan:
             )
 
 
-def open_input(split: Split, recipe: Recipe) -> Dataset:
-    """The input shards, sorted by stem."""
-    dataset = open_dataset(split.inputs, recipe.folder)
-    dataset.shards.sort(key=lambda shard: numeric_order(shard.stem))
-    if public(split.output) in map(public, dataset.infos):
-        raise UsageError(f"the output folder {split.output} is the input folder. Name another")
-    by_stem: dict[str, ShardLocation] = {}
-    for shard in dataset.shards:
-        # Lower case, because some file systems would take two such names for one.
-        if (other := by_stem.setdefault(shard.stem.lower(), shard)) is not shard:
-            raise UsageError(
-                f"{other} and {shard} would both become {shard.stem}.tar. "
-                "Rename one, or give each folder its own output with `splits`"
-            )
-    return dataset
-
-
 def make_plan(
     recipe: Recipe,
-    input: Dataset,
+    input: Input,
     store: OutputFolder,
     steps: list[ResolvedStep],
     part: Part | None = None,
@@ -188,6 +170,8 @@ def _todo_with_record(plan: Plan, shard: ShardLocation, checked: Checked, force:
     reasons = [f"{kind} missing or damaged" for kind in checked.damaged]
     if record.stem != shard.stem:
         reasons.append("input renamed")
+    if record.add_ons != [add_on.digest for add_on in plan.input.add_ons_of(shard)] and not record.is_rebuilt:
+        reasons.append("an add-on in `join` changed")
     return Todo(shard, record, (*reasons, *recipe_changes(record, plan.recipe, plan.steps, plan.state)))
 
 

@@ -88,7 +88,8 @@ def resolve_steps(
 def _makers(selector: Selector, earlier: Sequence[ResolvedStep], upstream: Upstream) -> list[dict[str, Any]]:
     """The steps that wrote what a selector reads: earlier ones of this recipe, or else those of the input."""
     own = [{"key": step.fingerprint, **step.provenance} for step in earlier if step.may_write_for(selector)]
-    return own or [step for info in upstream.infos for step in steps_selected(info, selector)]
+    infos = [*upstream.add_on_infos, *upstream.infos]
+    return own or [step for info in infos for step in steps_selected(info, selector)]
 
 
 def _additions(step: Step, pins: Pins) -> dict[str, str]:

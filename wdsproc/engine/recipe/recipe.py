@@ -54,6 +54,7 @@ class MaxRejects:
 class Split:
     inputs: list[str]
     output: str
+    add_ons: list[str]
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,7 @@ class _Entries(BaseModel):
     keep: Texts = ["*"]
     max_rejects: str = Field("5%", coerce_numbers_to_str=True)
     steps: dict[str, dict[str, Any]] | None = None
+    join: Annotated[Texts, BeforeValidator(_path_as_text)] = []
 
 
 def load_recipe(source: RecipeSource, input: Addresses | None = None, output: Address | None = None) -> Recipe:
@@ -98,8 +100,8 @@ def load_recipe(source: RecipeSource, input: Addresses | None = None, output: Ad
         entries = _validate(_Entries, content, "", folder)
         steps = {name: _step(name, options, folder) for name, options in (entries.steps or {}).items()}
         _refuse_shared_fields(steps)
-        if not steps and not entries.keep:
-            raise UsageError("with no steps and `keep: []` there is nothing to write")
+        if not entries.keep and all(step.suffixes == [] for step in steps.values()):
+            raise UsageError("with `keep: []` and no step that writes a field, there is nothing to write")
         splits = _splits(entries, folder)
         return Recipe(folder, splits, FieldFilter(entries.keep), MaxRejects(entries.max_rejects), steps)
     except UsageError as error:
@@ -115,13 +117,17 @@ def _splits(entries: _Entries, folder: Path) -> list[Split]:
     if is_http(output) or output.startswith(CACHED):
         raise UsageError("the output cannot be a web address or a cache. Name a folder, or one in an object store")
     if not entries.splits:
-        return [Split(entries.input, output)]
+        return [Split(entries.input, output, entries.join)]
     if any(address.startswith(PIPE) for address in entries.input):
         raise UsageError("`splits` names folders inside the input, so the input cannot be a pipe")
     if len(set(entries.splits)) < len(entries.splits):
         raise UsageError("`splits` names a split twice")
     return [
-        Split([join(address, split) for address in entries.input], resolved(join(output, split)))
+        Split(
+            [join(address, split) for address in entries.input],
+            resolved(join(output, split)),
+            [join(address, split) for address in entries.join],
+        )
         for split in entries.splits
     ]
 

@@ -13,7 +13,7 @@ from wdsproc.engine.worker.values import to_members
 from wdsproc.errors import SampleError
 from wdsproc.format.dataset.records import Note
 from wdsproc.format.samples.sample import Sample
-from wdsproc.steps.encoder import Outcome
+from wdsproc.steps.encoder import Filtered, Outcome
 
 _CHUNK_SAMPLES, _CHUNK_BYTES = 256, 8 << 20
 _PARALLEL_FROM_BYTES = 128 << 10  # A smaller result takes less time to serialise than to hand to a thread.
@@ -68,6 +68,9 @@ def _finish(work: ShardWork, step: ResolvedStep, loaded: LoadedStep | None, samp
     elif outcome is None:
         work.tally.count_encoded(step.name)
         work.drop(item, Note(item.sample.key, "filtered", step.name, step.fingerprint))
+    elif isinstance(outcome, Filtered):
+        work.tally.count_encoded(step.name)
+        work.drop(item, work.input.filters[step.name].note(item.sample.key, outcome))
     else:
         work.tally.count_encoded(step.name)
         try:

@@ -35,7 +35,7 @@ class ShardOutput:
         sample = original.pick(task.keep.positions(original.fields))
         if item.reuse.verdict and not item.verdict:
             self.work.drop(item, item.reuse.verdict)
-        if not (item.verdict or sample.fields or item.results):
+        if not (item.verdict or sample.fields or any(result.fields for result in item.results.values())):
             self.work.reject(item, None, "`keep` leaves it no field")
         if item.verdict:
             self._notes.append(item.verdict)
@@ -62,6 +62,7 @@ class ShardOutput:
             self._tar[0].sync()
             store.write_index(stem, index, digest)
         work.input.file.check_unchanged()
+        work.input.add_ons.check_unchanged()
         for key, constants in work.tally.constants.items():
             store.write_constants(key, constants)
 
@@ -134,9 +135,12 @@ class ShardOutput:
             notes=notes,
             rejects=rejects,
             pins=settled_choices(task.steps),
+            add_ons=[add_on.digest for add_on in task.add_ons],
+            n_not_joined=sum(note.outcome == "filtered" and note.step is None for note in self._notes),
         )
 
     def _step_record(self, step: ResolvedStep, totals: NoteTotals) -> StepRecord:
         name = step.name
         suffixes = [field.removeprefix(name) for field, writer in self._step_of_field.items() if writer == name]
-        return StepRecord(name, step.fingerprint, suffixes, totals.n_dropped[name], dict(totals.counts[name]))
+        add_ons = self.work.input.add_ons_read[name]
+        return StepRecord(name, step.fingerprint, suffixes, totals.n_dropped[name], dict(totals.counts[name]), add_ons)

@@ -130,7 +130,7 @@ def _published(output: ShardOutput) -> Finished | Failed:
             record, stamp = output.publish()
     output.close()
     if work.opened:
-        work.opened.file.close()
+        work.opened.close()
     if tally.error:
         return Failed(work.task.number, tally.error)
     n_in_shard, encoded, seconds = len(work.input.index), dict(tally.encoded), dict(tally.seconds)

@@ -1,10 +1,11 @@
 """What a sample takes from its shard's old output, and which steps it still needs."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from wdsproc.engine.recipe.fingerprints import ResolvedStep, match_steps
+from wdsproc.engine.worker.refiltering import FilterMemory
 from wdsproc.format.dataset.discovery import ShardLocation
 from wdsproc.format.dataset.output_folder import OutputFolder, shard_name
 from wdsproc.format.dataset.records import Note, Record, StepRecord
@@ -42,8 +43,8 @@ def decide(
             # A new filter must see a rejected sample, or that would go on counting towards `max_rejects`.
             passed = list(old_steps)[: list(old_steps).index(step.name)]
             needs = _never_met(steps[:position], passed) if note.outcome == "rejected" else set()
-            return Reuse(needs, verdict=replace(note, step=step.name))
-        if old and stored and (result := _result_in(stored, old, step.name)):
+            return Reuse(needs | _new_filters(steps[:position], passed), verdict=replace(note, step=step.name))
+        if old and stored and (result := _result_in(stored, old, step)):
             reuse.results[step.name] = result
             if note and note.counts:
                 reuse.counts[step.name] = note.counts
@@ -61,9 +62,16 @@ def _never_met(steps: Sequence[ResolvedStep], passed: Collection[str]) -> set[st
     return names
 
 
-def _result_in(stored: Sample, old: StepRecord, name: str) -> Sample | None:
-    """A step's members, under the name that the step has now."""
-    new_names = {old.name + suffix: name + suffix for suffix in old.suffixes}
+def _new_filters(steps: Sequence[ResolvedStep], passed: Collection[str]) -> set[str]:
+    """Those that need no model see the dropped samples too, so that their counts are those of a first run."""
+    return {step.name for step in steps if step.step.suffixes == [] and not step.reads and step.name not in passed}
+
+
+def _result_in(stored: Sample, old: StepRecord, step: ResolvedStep) -> Sample | None:
+    """A step's members, under the name that the step has now. A filter has none, and has passed what was stored."""
+    if step.step.suffixes == []:
+        return stored.pick([])
+    new_names = {old.name + suffix: step.name + suffix for suffix in old.suffixes}
     members = stored.pick([position for position, field in enumerate(stored.fields) if field in new_names])
     return members.renamed(new_names[field] for field in members.fields) if members.fields else None
 
@@ -71,8 +79,13 @@ def _result_in(stored: Sample, old: StepRecord, name: str) -> Sample | None:
 class OldOutput:
     """The samples and notes that an earlier run made from the same input shard."""
 
-    def __init__(self, store: OutputFolder, record: Record, steps: Sequence[ResolvedStep]) -> None:
-        self._steps, self._old_steps = steps, match_steps(steps, record.steps)
+    def __init__(
+        self, store: OutputFolder, record: Record, steps: Sequence[ResolvedStep], add_ons: Mapping[str, list[str]]
+    ) -> None:
+        """`add_ons` has the add-on shards that each step now depends on."""
+        self._steps, matches = steps, match_steps(steps, record.steps)
+        self._old_steps = {name: old for name, old in matches.items() if old.add_ons == add_ons[name]}
+        self._refiltered: dict[str, Note] = {}  # By key.
         notes = store.read_notes(record)
         if notes is None:
             self._old_steps = _valid_without_notes(steps, self._old_steps)
@@ -85,7 +98,17 @@ class OldOutput:
             if shard.digest() == record.output.digest:
                 self._shard = shard.source, store.read_index(record.stem, record.output.digest) or shard.scan()
 
+    def refilter(self, memory: FilterMemory, sample_of: Callable[[str], Sample | None]) -> None:
+        """Hold a filter against the samples that were dropped by one which has changed since."""
+        valid = {(old.name, old.key) for old in self._old_steps.values()}
+        notes = (note for key, notes in self._notes.items() for note in notes if key not in self._refiltered)
+        outdated = [note for note in notes if note.values and (note.step, note.step_key) not in valid]
+        self._refiltered |= {note.key: note for note in memory.still_filtered(outdated, sample_of)}
+
     def reuse_for(self, key: str) -> Reuse:
+        if note := self._refiltered.get(key):
+            position = [step.name for step in self._steps].index(str(note.step))
+            return Reuse(_new_filters(self._steps[:position], self._old_steps), verdict=note)
         stored = None
         if self._shard:
             source, index = self._shard

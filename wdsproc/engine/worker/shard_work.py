@@ -1,10 +1,13 @@
 """What travels through a worker: samples, in chunks, each with the shard that it belongs to."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
+from wdsproc.engine.joining import OpenAddOns
 from wdsproc.engine.messages import Task
 from wdsproc.engine.recipe.fingerprints import ResolvedStep
+from wdsproc.engine.worker.refiltering import FilterMemory, filter_memories
 from wdsproc.engine.worker.reuse import OldOutput, Reuse
 from wdsproc.engine.worker.tally import Tally
 from wdsproc.errors import redact
@@ -21,6 +24,7 @@ class Item:
     """A sample, and what the steps have made of it so far. Only one thread at a time changes it."""
 
     sample: Sample
+    joined: Sample  # With the add-ons' fields.
     reuse: Reuse
     results: dict[str, Sample] = field(default_factory=dict)  # By step name, whether reused or new.
     counts: dict[str, dict[str, float]] = field(default_factory=dict)
@@ -32,7 +36,7 @@ class Item:
 
     def seen_by(self, step: ResolvedStep) -> Sample:
         """The input's fields and the earlier results. A result hides an input field of its name."""
-        seen = self.sample
+        seen = self.joined
         for name in step.reads:
             seen = seen.overlaid(self.results[name])
         return seen
@@ -43,19 +47,30 @@ class InputShard:
     file: OpenShard
     index: ShardIndex
     digest: str
+    add_ons: OpenAddOns
+    add_ons_read: dict[str, list[str]]  # By step, the digests of the add-on shards that its values depend on.
+    filters: dict[str, FilterMemory]  # By step.
     old_output: OldOutput | None
+    close: Callable[[], None]
 
     @classmethod
     def open(cls, task: Task) -> "InputShard":
-        file = OpenShard(task.location, task.store.folder.scratch)
-        try:
+        with ExitStack() as files:
+            file = files.enter_context(OpenShard(task.location, task.store.folder.scratch))
             index, digest, old_output = file.scan(), file.digest(), None
+            add_ons = OpenAddOns(task.add_ons, task.store.folder.scratch, files)
+            add_ons.check_origin(digest)
+            add_ons_read = add_ons.read_by(task.steps)
+            filters = filter_memories(task.steps, add_ons_read)
             if task.previous and task.previous.source.digest == digest:
-                old_output = OldOutput(task.store, task.previous, task.steps)
-        except BaseException:
-            file.close()
-            raise
-        return cls(file, index, digest, old_output)
+                old_output = OldOutput(task.store, task.previous, task.steps, add_ons_read)
+
+                def joined_sample(key: str) -> Sample | None:
+                    return add_ons.joined(index.sample(index.position_of[key], file.source))
+
+                for memory in filters.values():
+                    old_output.refilter(memory, joined_sample)
+            return cls(file, index, digest, add_ons, add_ons_read, filters, old_output, files.pop_all().close)
 
 
 @dataclass(frozen=True)
@@ -103,8 +118,10 @@ class ShardWork:
 
     def _item(self, position: int) -> Item:
         sample, old_output = self.input.index.sample(position, self.input.file.source), self.input.old_output
+        if (joined := self.input.add_ons.joined(sample)) is None:
+            return Item(sample, sample, Reuse(), verdict=Note(sample.key, "filtered", reason="an add-on lacks it"))
         reuse = old_output.reuse_for(sample.key) if old_output else Reuse({step.name for step in self.task.steps})
-        item = Item(sample, reuse, dict(reuse.results), dict(reuse.counts))
+        item = Item(sample, joined, reuse, dict(reuse.results), dict(reuse.counts))
         if repeated := repeated_field(sample.fields):
             self.reject(item, None, f"the field {repeated} occurs twice")
         return item

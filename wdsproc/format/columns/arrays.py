@@ -39,6 +39,12 @@ class Values:
         return cls(_to_array(cleaned, _type_of(cleaned)), is_present, examples)
 
 
+def kind_of(value: Any) -> str | None:
+    """In words. None stands for NULL."""
+    cleaned = None if value is ABSENT else _clean(value)
+    return None if cleaned is None else _KINDS.get(type(cleaned), "text")
+
+
 def common_type(types: Iterable[pa.DataType]) -> pa.DataType:
     return reduce(_merged, dict.fromkeys(types), pa.null())
 

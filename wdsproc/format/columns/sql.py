@@ -31,6 +31,8 @@ class Query:
 
     def __init__(self, statement: str, text: str | None = None, is_repeatable: bool = False) -> None:
         self._statement, self.text, self._is_repeatable = statement, text or statement, is_repeatable
+        # With one thread, sums and limits come out the same on every rank.
+        self._database = duckdb.connect(config=_SETTINGS | ({"threads": 1} if is_repeatable else {}))
         with self._connection() as connection:
             ((serialised,),) = connection.execute("SELECT json_serialize_sql(?)", [statement]).fetchall()
         tree = json.loads(serialised)
@@ -44,10 +46,12 @@ class Query:
         tables = [node for node in nodes if node.get("type") == "BASE_TABLE" and node["table_name"] == "samples"]
         self._table_names = {"samples", *(table.get("alias", "").lower() for table in tables)}
         cast = {id(node["child"]) for node in nodes if node.get("class") == "CAST"}
-        named = [(path, id(node) in cast) for node in nodes if (path := self._path_of(node))]
-        # Aliases and the parameters of lambdas are among these. No sample has them, so DuckDB is left to find them.
+        parameters = {id(use) for node in nodes if node.get("class") == "LAMBDA" for use in self._parameters_in(node)}
+        named = [(self._path_of(node), id(node) in cast) for node in nodes if id(node) not in parameters]
+        named = [(path, is_cast) for path, is_cast in named if path]
+        # Aliases are among these. No sample has them, so DuckDB is left to find them.
         self.paths = list(dict.fromkeys(path for path, _ in named))
-        self._used_without_cast = {path for path, is_cast in named if not is_cast}
+        self.used_without_cast = {path for path, is_cast in named if not is_cast}
         self.names_all = any(node.get("class") == "STAR" for node in nodes)
         self.needs_all_rows = len(tables) > 1 or any(node.get("class") == "WINDOW" for node in nodes)
         if is_repeatable:
@@ -87,7 +91,7 @@ class Query:
 
     def refuse_mixed(self, path: Path, examples: Mapping[str, str]) -> None:
         """`examples` says where each kind of value was found in this column."""
-        if len(examples) > 1 and path in self._used_without_cast:
+        if len(examples) > 1 and path in self.used_without_cast:
             name, kinds = spelled(path), " and ".join(f"{kind} in {place}" for kind, place in examples.items())
             raise self.error(
                 f"{name} is {kinds}. Say which you mean, as in TRY_CAST({name} AS DOUBLE) or CAST({name} AS TEXT)"
@@ -98,9 +102,8 @@ class Query:
 
     @contextmanager
     def _connection(self) -> Iterator[duckdb.DuckDBPyConnection]:
-        # With one thread, sums and limits come out the same on every rank.
-        threads = {"threads": 1} if self._is_repeatable else {}
-        with duckdb.connect(config=_SETTINGS | threads) as connection:
+        """A cursor has tables of its own, so several threads may run the query at once."""
+        with self._database.cursor() as connection:
             connection.execute("SET enable_progress_bar = false").fetchall()
             yield connection
 
@@ -113,6 +116,12 @@ class Query:
         if len(parts) > 1 and parts[0].lower() in self._table_names:
             parts = parts[1:]
         return (parts[0].lower(), *parts[1:]) if parts and parts != [_ROW] else ()
+
+    def _parameters_in(self, function: dict[str, Any]) -> list[dict[str, Any]]:
+        """Where a lambda names its parameters. JSON's `->` is parsed alike, but its right side never names its left."""
+        names = {self._path_of(node) for node in _nodes(function["lhs"])} - {()}
+        uses = [node for node in _nodes(function["expr"]) if self._path_of(node)[:1] in names]
+        return [*_nodes(function["lhs"]), *uses] if uses else []
 
     def _refuse_chance(self, nodes: list[dict[str, Any]]) -> None:
         for node in nodes:

@@ -34,6 +34,7 @@ class StepRecord:
     suffixes: list[str]  # Its fields, less its name: ".npy", "_mask.npy".
     n_dropped: int
     counts: Counts
+    add_ons: list[str] = field(default_factory=list)  # The digests of the add-on shards that its values depend on.
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +59,8 @@ class Record:
     rejects: FileIdentity | None = None
     pins: dict[str, Any] | None = None  # A copy of what `run.json` has settled.
     retry_rejected: bool = False  # `--retry-rejected` has yet to reach this shard.
+    add_ons: list[str] = field(default_factory=list)  # The digest of each joined shard, or "" where there is none.
+    n_not_joined: int = 0  # The filtered samples that an add-on lacks.
 
     @property
     def n_in(self) -> int:
@@ -79,11 +82,12 @@ class Note:
 
     key: str
     outcome: Literal["rejected", "filtered", "counted"]
-    step: str | None = None  # None when the sample was unusable before any step.
+    step: str | None = None  # None when the sample was left out before any step.
     step_key: str | None = None  # The step's fingerprint.
     reason: str = ""
     traceback: str = ""
     counts: Counts = field(default_factory=dict)
+    values: dict[str, Any] = field(default_factory=dict)  # What a filter read of earlier steps' results.
 
     def __str__(self) -> str:
         return f"key {self.key}" + (f", step {self.step}" if self.step else "") + f": {self.reason}"

@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
@@ -14,7 +15,7 @@ import pyarrow as pa
 import xxhash
 from pyarrow import parquet
 
-from wdsproc.errors import SampleError
+from wdsproc.errors import SampleError, UsageError
 from wdsproc.format.columns.arrays import Values
 from wdsproc.format.columns.column import Column
 from wdsproc.format.dataset.shard import error_context
@@ -49,6 +50,11 @@ def cache_columns(shards: Sequence[JoinedShard], columns: Sequence[Column]) -> N
     lacking = [shard for shard in shards if not all(_path(folder, shard, column).exists() for column in columns)]
     if not lacking:
         return
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UsageError(f"cannot keep columns in {folder}: {error.strerror}. Set WDSPROC_CACHE elsewhere") from None
     with Progress("reading columns", "shard") as progress:
         pool = _pool(lacking)
         try:

@@ -1,13 +1,12 @@
 """Pair a dataset's shards with add-on shards by stem, and their samples by key."""
 
 import copy
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from wdsproc.errors import UsageError
+from wdsproc.format.dataset.add_ons import check_add_ons, other_origin
 from wdsproc.format.dataset.dataset import Dataset
-from wdsproc.format.dataset.info import rival_field
 from wdsproc.format.samples.sample import Sample
 from wdsproc.format.storage.byte_sources import Source, WatchedFile
 from wdsproc.format.storage.disk_cache import DiskCache
@@ -29,13 +28,9 @@ class JoinedShard:
         return [self.base, *self.add_ons]
 
     def check_origin(self, base_digest: str) -> None:
-        """An add-on is made from the shard itself, or from the same input as the shard."""
         for add_on in self.add_ons:
             if add_on.source_digest not in (base_digest, self.base.source_digest):
-                raise UsageError(
-                    f"the add-on {add_on.location} was made from other data than {self.base.location}. "
-                    "Run the add-on's recipe on this dataset"
-                )
+                raise UsageError(other_origin(add_on.location, self.base.location))
 
     def count(self) -> int:
         """Indexes are read only where the counts leave it open."""
@@ -96,18 +91,9 @@ class ShardReader:
 
 def join_shards(base: Dataset, add_ons: Sequence[Dataset], cache: DiskCache | None = None) -> list[JoinedShard]:
     joined = [JoinedShard(shard, []) for shard in shards_of(base, cache)]
-    if field := rival_field([dataset.info for dataset in (base, *add_ons)]):
-        raise UsageError(f"two of the joined datasets have different fields called {field}. Rename a step")
+    check_add_ons(base, add_ons)
     for dataset in add_ons:
-        name = ", ".join(dataset.infos) or "from a pipe"
         by_stem = {shard.location.stem: shard for shard in shards_of(dataset, cache)}
-        if not all(shard.source_digest for shard in by_stem.values()):
-            raise UsageError(f"the add-on {name} was not written by `wdsproc run`, so nothing says what it belongs to")
-        for stems in (dataset.shards, base.shards):
-            if repeated := [stem for stem, times in Counter(shard.stem for shard in stems).items() if times > 1]:
-                raise UsageError(f"join pairs shards by stem, and more than one is called {repeated[0]}")
-        if not any(shard.base.location.stem in by_stem for shard in joined):
-            raise UsageError(f"the add-on {name} was made from other data: none of its shards' names is the dataset's")
         dropped_some = any(info["n_filtered"] or info["n_rejected"] for info in dataset.infos.values())
         for shard in joined:
             if add_on := by_stem.get(shard.base.location.stem):

@@ -1,0 +1,78 @@
+"""What a split reads: its shards, and those of the add-ons that `join` names."""
+
+from dataclasses import dataclass, field
+
+from wdsproc.engine.recipe.recipe import Recipe, Split
+from wdsproc.errors import UsageError, name_some
+from wdsproc.format.dataset.add_ons import check_add_ons, name_of, other_origin
+from wdsproc.format.dataset.dataset import Dataset, open_dataset
+from wdsproc.format.dataset.discovery import ShardLocation
+from wdsproc.format.dataset.info import Info
+from wdsproc.format.samples.sample import numeric_order
+from wdsproc.format.storage.addresses import public
+from wdsproc.terminal import count, warn
+
+
+@dataclass(frozen=True, slots=True)
+class AddOnShard:
+    """What one add-on has for one input shard."""
+
+    location: ShardLocation | None  # None if it has no such shard, and so none of the samples.
+    digest: str = ""
+    input_digest: str = ""  # That of the input shard which it fits.
+
+
+@dataclass
+class Input(Dataset):
+    add_ons: dict[str, tuple[AddOnShard, ...]] = field(default_factory=dict)  # By stem. It is empty without `join`.
+    add_on_infos: list[Info] = field(default_factory=list)
+
+    def add_ons_of(self, shard: ShardLocation) -> tuple[AddOnShard, ...]:
+        return self.add_ons.get(shard.stem, ())
+
+
+def open_input(split: Split, recipe: Recipe) -> Input:
+    """The input shards, sorted by stem."""
+    dataset = open_dataset(split.inputs, recipe.folder)
+    dataset.shards.sort(key=lambda shard: numeric_order(shard.stem))
+    if public(split.output) in map(public, dataset.infos):
+        raise UsageError(f"the output folder {split.output} is the input folder. Name another")
+    by_stem: dict[str, ShardLocation] = {}
+    for shard in dataset.shards:
+        # Lower case, because some file systems would take two such names for one.
+        if (other := by_stem.setdefault(shard.stem.lower(), shard)) is not shard:
+            raise UsageError(
+                f"{other} and {shard} would both become {shard.stem}.tar. "
+                "Rename one, or give each folder its own output with `splits`"
+            )
+    add_ons = [open_dataset(address, recipe.folder) for address in split.add_ons]
+    if any(public(split.output) in map(public, add_on.infos) for add_on in add_ons):
+        raise UsageError(f"the output folder {split.output} is an add-on that `join` names. Name another")
+    check_add_ons(dataset, add_ons)
+    paired = zip(*(_pair(dataset, add_on) for add_on in add_ons), strict=True)
+    add_on_shards = dict(zip((shard.stem for shard in dataset.shards), paired, strict=False))
+    add_on_infos = [info for add_on in add_ons for info in add_on.infos.values()]
+    return Input(dataset.shards, dataset.infos, dataset.missing, add_on_shards, add_on_infos)
+
+
+def _pair(dataset: Dataset, add_on: Dataset) -> list[AddOnShard]:
+    by_stem = {shard.stem: shard for shard in add_on.shards}
+    if lacking := [shard.stem for shard in dataset.shards if shard.stem not in by_stem]:
+        warn(
+            f"warning: the add-on {name_of(add_on)} lacks {count(len(lacking), 'shard')}, whose samples are all "
+            f"filtered: {name_some(lacking)}. If it is older than they are, make it again"
+        )
+    paired = []
+    for shard in dataset.shards:
+        if shard.stem not in by_stem:
+            paired.append(AddOnShard(None))
+            continue
+        location, own = by_stem[shard.stem], dataset.listing(shard)
+        listing = add_on.listing(location)
+        assert listing is not None
+        origin = listing["source_xxh3_128"]
+        if own and origin not in (own["xxh3_128"], own["source_xxh3_128"]):
+            raise UsageError(other_origin(location, shard))
+        input_digest = own["xxh3_128"] if own else origin
+        paired.append(AddOnShard(location, listing["xxh3_128"], input_digest))
+    return paired
