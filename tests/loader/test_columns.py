@@ -163,6 +163,7 @@ def test_query_prints_and_writes_captions_as_text(tmp_path):
 
 def test_a_cache_that_cannot_be_written_is_named(tmp_path, monkeypatch):
     dataset = ShardDataset(write_numbered(tmp_path / "data", [2]))
-    monkeypatch.setenv("WDSPROC_CACHE", str(tmp_path / "data/s0.tar"))
+    monkeypatch.setenv("WDSPROC_CACHE", str(tmp_path))
+    (tmp_path / "columns").touch()
     with pytest.raises(UsageError, match="Set WDSPROC_CACHE elsewhere"):
         dataset.where("txt <> ''")
