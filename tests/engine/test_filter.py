@@ -125,6 +125,10 @@ def test_a_value_that_cannot_be_compared_rejects_its_sample_alone(job):
         job.write({"high": where("json.a > 5")}, max_rejects=0).run()
 
 
+def test_a_verdict_does_not_depend_on_the_neighbours():
+    assert Condition("CAST(json.v AS TEXT) = '5'").judge([[5], [0.5], ["n/a"], [None]]) == [True, False, False, False]
+
+
 def test_lists_of_objects_may_be_empty_or_missing():
     condition = Condition("len(list_filter(json.boxes, lambda box: box.score > 0.5)) > 0")
     assert condition.paths == [("json", "boxes")]

@@ -15,7 +15,7 @@ from untidy import keys_of, write_untidy
 from helpers import cli, encoded, npy, picture, snapshot, write_numbered, write_tar
 from loopback import serving_files
 from media import panning, video_file, with_orientation
-from wdsproc import ShardDataset, UsageError, make_loader
+from wdsproc import Blend, ShardDataset, UsageError, make_loader
 from wdsproc.analysis.query import query
 
 
@@ -167,3 +167,36 @@ def test_a_cache_that_cannot_be_written_is_named(tmp_path, monkeypatch):
     (tmp_path / "columns").touch()
     with pytest.raises(UsageError, match="Set WDSPROC_CACHE elsewhere"):
         dataset.where("txt <> ''")
+
+
+@pytest.mark.parametrize(("dtype", "shape"), [("float32", ()), ("float16", (1,)), ("float64", (1, 1))])
+def test_a_score_that_equals_the_threshold_compares_as_in_numpy(tmp_path, dtype, shape):
+    scores = (np.arange(10) / 10).astype(dtype)
+    write_tar(tmp_path / "s0.tar", {f"{n}.score.npy": npy(score.reshape(shape)) for n, score in enumerate(scores)})
+    dataset = ShardDataset(tmp_path)
+    assert len(dataset.where("score >= 0.7")) == (scores >= 0.7).sum() == 3
+    assert len(dataset.where("score > 0.3")) == (scores > 0.3).sum() == 6
+
+
+def test_equal_values_are_equal_however_they_were_saved(tmp_path):
+    write_json(tmp_path / "mixed", ['{"v": 5}'], ['{"v": 5}', '{"v": 0.5}'], ['{"v": 5}', '{"v": "n/a"}'])
+    assert len(ShardDataset(tmp_path / "mixed").where("CAST(json.v AS TEXT) = '5'")) == 3
+    write_tar(tmp_path / "texts/s0.tar", {"a.txt": b"cat", "b.txt": b"cat\n", "c.txt": codecs.BOM_UTF8 + b"cat\r\n"})
+    assert len(ShardDataset(tmp_path / "texts").where("txt = 'cat'")) == 3
+
+
+def test_names_that_were_meant_are_suggested(tmp_path):
+    write_tar(tmp_path / "s0.tar", {"a.json": b'{"clip-score": 1, "id": 2}', "a.z.npy": npy(np.ones(3))})
+    with pytest.raises(UsageError, match=r'Did you mean json\."clip-score"'):
+        ShardDataset(tmp_path).where("json.clip-score > 0")
+    with pytest.raises(UsageError, match=r"Did you mean z\.length"):
+        ShardDataset(tmp_path).where("z.npy.length > 0")
+
+
+def test_warnings_of_a_blend_with_other_names_and_of_too_many_shapes(tmp_path, capsys):
+    write_tar(tmp_path / "s0.tar", {f"{n}.z.npy": npy(np.ones(n % 5 + 2)) for n in range(15)})
+    dataset = ShardDataset(tmp_path, {"z": "z.npy"})
+    Blend([dataset.where("z.length > 2"), ShardDataset(tmp_path, {"latent": "z.npy"})])
+    assert "only some datasets of this blend give latent, z" in capsys.readouterr().err
+    assert len(list(make_loader(dataset, 2, num_workers=0, same_shape="z", drop_last=True))) == 5
+    assert capsys.readouterr().err.count("leaves out 5 of its 15 samples") == 1

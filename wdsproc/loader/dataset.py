@@ -63,6 +63,10 @@ class ShardDataset(Selectable):
         return Catalog(self._shards, self._cache)
 
     @property
+    def known_names(self) -> frozenset[str] | None:
+        return None if self._transform else self._fields.chosen_names
+
+    @property
     def n_left_out(self) -> int:
         """Samples that an add-on lacks."""
         return self.catalog.n_left_out

@@ -134,8 +134,8 @@ def _checked(dataset: Loadable, option: str, name: str, most_rows: int | None) -
             if array.null_count:
                 sample = dataset.describe(shard, array.to_pylist().index(None))
                 raise UsageError(
-                    f"{sample} has no {'length' if is_length else 'shape'}, since the value is missing, cannot be "
-                    "read or is no array. Leave such samples out with where()"
+                    f"{sample} has no {'length' if is_length else 'shape'}, since the value is missing, null or "
+                    "unreadable, or is of another kind. Leave such samples out with where()"
                 )
             if is_length:
                 _check_lengths(dataset, shard, array.to_numpy(), most_rows)

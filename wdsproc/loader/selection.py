@@ -38,6 +38,11 @@ class Selectable(Loadable):
     def sample_positions(self, shard: int) -> np.ndarray:
         """For each item of the shard, the position of its sample."""
 
+    @property
+    def known_names(self) -> frozenset[str] | None:
+        """Those in each of its items, unless only reading one can tell."""
+        return None
+
     def where(self, condition: str) -> "Subset":
         """The samples that meet a condition in DuckDB's SQL, such as "json.aesthetic > 5"."""
         by_shard = self._for_items(self.table().matches(condition))
@@ -100,6 +105,10 @@ class Subset(Selectable):
     @property
     def catalog(self) -> Catalog:
         return self.whole.catalog
+
+    @property
+    def known_names(self) -> frozenset[str] | None:
+        return self.whole.known_names
 
     @property
     def counts(self) -> np.ndarray:

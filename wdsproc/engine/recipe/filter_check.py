@@ -9,7 +9,6 @@ from wdsproc.errors import SampleError, UsageError
 from wdsproc.format.columns.column import ABSENT, Path, column_name, paths_in
 from wdsproc.format.columns.condition import Condition
 from wdsproc.format.columns.selector import ColumnSelector
-from wdsproc.format.columns.sql import unknown_column
 from wdsproc.format.dataset.discovery import ShardLocation
 from wdsproc.format.samples.sample import Sample
 from wdsproc.format.samples.selectors import KEY
@@ -29,7 +28,7 @@ def check_filters(location: ShardLocation, steps: Sequence[ResolvedStep], sample
         for column in map(ColumnSelector, condition.paths):
             if any(other.may_write_for(column) for other in earlier) or _has_column(samples(), column):
                 continue
-            problem = f"{place}, {unknown_column(column.path, _known_paths(first, earlier))}"
+            problem = f"{place}, {condition.query.unknown_column(column.path, _known_paths(first, earlier))}"
             if column.path in condition.query.used_without_cast:
                 raise UsageError(f"{problem}. If only other shards have it, write TRY_CAST({column.text} AS <type>)")
             warn(f"warning: {problem}")

@@ -45,7 +45,10 @@ def open_input(split: Split, recipe: Recipe) -> Input:
                 f"{other} and {shard} would both become {shard.stem}.tar. "
                 "Rename one, or give each folder its own output with `splits`"
             )
-    add_ons = [open_dataset(address, recipe.folder) for address in split.add_ons]
+    try:
+        add_ons = [open_dataset(address, recipe.folder) for address in split.add_ons]
+    except UsageError as error:
+        raise UsageError(f"join: {error}") from None
     if any(public(split.output) in map(public, add_on.infos) for add_on in add_ons):
         raise UsageError(f"the output folder {split.output} is an add-on that `join` names. Name another")
     check_add_ons(dataset, add_ons)

@@ -112,7 +112,7 @@ def _merged(first: pa.DataType, second: pa.DataType) -> pa.DataType:
 
 def _to_array(values: Sequence[Any], target: pa.DataType) -> pa.Array:
     if target == pa.string():
-        values = [it if it is None or isinstance(it, str) else json.dumps(it, default=int) for it in values]
+        values = list(map(_as_text, values))
     elif target == pa.float64():
         values = [it if it is None else float(it) for it in values]
     elif pa.types.is_list(target):
@@ -125,6 +125,13 @@ def _to_array(values: Sequence[Any], target: pa.DataType) -> pa.Array:
         parts = [_to_array([it and it.get(field.name) for it in values], field.type) for field in target]
         return pa.StructArray.from_arrays(parts, fields=list(target), mask=_null_mask(values))
     return pa.array(values, target)
+
+
+def _as_text(value: Any) -> str | None:
+    """A whole number is written alike, whether or not its neighbours have turned it into a float."""
+    if value is None or isinstance(value, str):
+        return value
+    return json.dumps(value, default=int).removesuffix(".0")
 
 
 def _null_mask(values: Sequence[Any]) -> pa.Array:

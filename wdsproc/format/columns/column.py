@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from wdsproc.errors import SampleError, UsageError
 from wdsproc.format.columns import headers
-from wdsproc.format.samples import codecs, images, video
+from wdsproc.format.samples import codecs, images, text, video
 from wdsproc.format.samples.member import Member
 from wdsproc.format.samples.pending import PendingFrames, as_sample_error, decoded
 from wdsproc.format.samples.sample import Sample
@@ -160,7 +160,8 @@ def _field_value(sample: Sample, position: int, wanted: Path) -> Any:
     field = sample.fields[position]
     extension = codecs.extension(field)
     if extension in _PLAIN_VALUES:
-        return codecs.decode(field, sample.read((position,))[0])
+        value = codecs.decode(field, sample.read((position,))[0])
+        return value.rstrip("\r\n") if extension in text.EXTENSIONS else value
     member = Member(sample.sources[position], sample.offsets[position], sample.sizes[position])
     if extension not in _HEADER_READERS:
         return headers.Header(bytes=member.size)

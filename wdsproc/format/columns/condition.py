@@ -30,7 +30,7 @@ class Condition:
     def judge(self, rows: Sequence[Row]) -> list[bool | SampleError]:
         """Whether each row meets the condition, or why that cannot be said."""
         verdicts: dict[int, bool | SampleError] = {}
-        for positions in _by_kinds(rows):
+        for positions in _by_types(rows):
             by_path = zip(self.paths, zip(*(rows[position] for position in positions), strict=True), strict=True)
             columns = {path: self._array(path, values) for path, values in by_path}
             verdicts |= dict(zip(positions, self._judge_alike(columns, len(positions)), strict=True))
@@ -58,11 +58,11 @@ class Condition:
         return conform(array, merged)
 
 
-def _by_kinds(rows: Sequence[Row]) -> list[list[int]]:
-    """Positions of rows that mix no kinds, or else one sample's text would turn its neighbours' numbers into text."""
-    kinds = [list(map(kind_of, row)) for row in rows]
-    usual = [next(filter(None, column), None) for column in zip(*kinds, strict=True)]
-    groups: dict[tuple[str | None, ...], list[int]] = {}
-    for position, own in enumerate(kinds):
-        groups.setdefault(tuple(kind or other for kind, other in zip(own, usual, strict=True)), []).append(position)
+def _by_types(rows: Sequence[Row]) -> list[list[int]]:
+    """Positions of rows that mix no types, or else one sample's text would turn its neighbours' numbers into text."""
+    types = [[type(value) if kind_of(value) else None for value in row] for row in rows]
+    usual = [next(filter(None, column), None) for column in zip(*types, strict=True)]
+    groups: dict[tuple[type | None, ...], list[int]] = {}
+    for position, own in enumerate(types):
+        groups.setdefault(tuple(its or other for its, other in zip(own, usual, strict=True)), []).append(position)
     return list(groups.values())

@@ -1,6 +1,9 @@
 """What the headers of arrays, pictures, videos and audio files say. `wanted` is the rest of the column's name."""
 
+import math
 from typing import Any
+
+import numpy as np
 
 from wdsproc.errors import SampleError, require_extra
 from wdsproc.format.samples import arrays, codecs, images, jpeg, video, video_files
@@ -30,8 +33,10 @@ def bytes_needed(field: str, size: int) -> int:
 def of_array(field: str, member: Member, wanted: tuple[str, ...]) -> Any:
     """A single number is its own column."""
     _, shape, _ = arrays.describe_npy(member.read_part(0, _NPY_BYTES))
-    if not shape and not wanted:
-        return arrays.decode_npy(member.read()).item()
+    if math.prod(shape) == 1 and not wanted:
+        number = arrays.decode_npy(member.read()).reshape(())[()]
+        # A float32 of 0.7 is a little less than a float64 of 0.7, but has to meet `score >= 0.7`. Its digits do.
+        return float(str(number)) if isinstance(number, np.floating) else number.item()
     return Header(shape=list(shape), length=shape[0] if shape else None)
 
 

@@ -23,6 +23,11 @@ _SETTINGS: dict[str, Any] = {
     "temp_directory": "",
 }
 _CHANGING = re.compile(r"random|(gen_random_)?uuid(v\d)?|now|today|(get_)?current_\w+|transaction_timestamp")
+_HINTS = {  # By what DuckDB's message holds.
+    r"STRUCT\(": "An array, a picture or an object has parts to name, as in z.length, jpg.width or json.score",
+    "Table with name": "The table is called samples",
+    "Cannot compare values|Conversion Error": "TRY_CAST(... AS DOUBLE) gives NULL for whatever is no number",
+}
 _PLAIN_NAME = re.compile(r"[A-Za-z_]\w*")
 
 
@@ -54,6 +59,8 @@ class Query:
         self.used_without_cast = {path for path, is_cast in named if not is_cast}
         self.names_all = any(node.get("class") == "STAR" for node in nodes)
         self.needs_all_rows = len(tables) > 1 or any(node.get("class") == "WINDOW" for node in nodes)
+        if any(map(_takes_item_zero, nodes)):
+            raise self.error("SQL counts a list's items from 1, so [0] is always NULL")
         if is_repeatable:
             self._refuse_chance(nodes)
 
@@ -77,11 +84,12 @@ class Query:
                 return connection.sql(self._statement).to_arrow_table()
             except duckdb.Error as error:
                 message = str(error).partition("\n")[0]
-        quoted = {name.lower() for name in re.findall(r'"([^"]+)"', message)}
+        quoted = {part.lower() for name in re.findall(r'"([^"]+)"', message) for part in (name, *name.split("."))}
         for path in self.paths:
             if path not in columns and not quoted.isdisjoint(part.lower() for part in path):
-                raise self.error(unknown_column(path, known()))
-        raise self.error(message)
+                raise self.error(self.unknown_column(path, known()))
+        hint = next((hint for sign, hint in _HINTS.items() if re.search(sign, message)), None)
+        raise self.error(f"{message.rstrip('.!')}. {hint}" if hint else message)
 
     def matches(self, columns: Mapping[Path, pa.Array], n_rows: int, known: Callable[[], Iterable[Path]]) -> np.ndarray:
         """For a condition, whether each row meets it."""
@@ -96,6 +104,18 @@ class Query:
             raise self.error(
                 f"{name} is {kinds}. Say which you mean, as in TRY_CAST({name} AS DOUBLE) or CAST({name} AS TEXT)"
             )
+
+    def unknown_column(self, path: Path, known: Iterable[Path]) -> str:
+        known = list(known)
+        names, wanted = {spelled(it).lower(): spelled(it) for it in known}, spelled(path).lower()
+        # Without its quotes, json."clip-score" is taken for a subtraction.
+        unquoted = [spelled(it).lower() for it in known if '"' in spelled(it) and ".".join(it) in self.text]
+        inner = [name for name in names if name.endswith(f".{wanted}")]
+        nearest = unquoted or inner or difflib.get_close_matches(wanted, names)
+        hint = f" Did you mean {names[nearest[0]]}?" if nearest else ""
+        if len(path) == 1 and f'"{path[0]}"' in self.text.lower():
+            hint += " Text goes in single quotes."
+        return f"no sample has {spelled(path)}.{hint} The columns are {name_some(names.values(), 20)}"
 
     def error(self, problem: str) -> UsageError:
         return UsageError(f"`{' '.join(self.text.split())}`: {problem}")
@@ -137,18 +157,17 @@ def spelled(path: Path) -> str:
     return ".".join(part if _PLAIN_NAME.fullmatch(part) else '"' + part.replace('"', '""') + '"' for part in path)
 
 
-def unknown_column(path: Path, known: Iterable[Path]) -> str:
-    names = {spelled(it).lower(): spelled(it) for it in known}
-    wanted = spelled(path).lower()
-    nearest = [name for name in names if name.endswith(f".{wanted}")] or difflib.get_close_matches(wanted, names)
-    hint = f" Did you mean {names[nearest[0]]}?" if nearest else ""
-    return f"no sample has {spelled(path)}.{hint} The columns are {name_some(names.values(), 20)}"
-
-
 def _checked(text: str) -> str:
     if not isinstance(text, str) or not text.strip():
         raise UsageError(f'expected SQL as text, such as "json.score > 5", not {text!r}')
     return text
+
+
+def _takes_item_zero(node: dict[str, Any]) -> bool:
+    if node.get("type") != "ARRAY_EXTRACT":
+        return False
+    items, index = node["children"]
+    return bool(items["class"] == "COLUMN_REF" and index.get("literal") == {"kind": "INTEGER", "text": "0"})
 
 
 def _nodes(tree: Any) -> Iterator[dict[str, Any]]:

@@ -40,6 +40,10 @@ class Fields:
         self._has_random_start = any(one.options.start == "random" for one in (self._chosen or {}).values())
         self._noticed: set[str] = set()
 
+    @property
+    def chosen_names(self) -> frozenset[str] | None:
+        return None if self._chosen is None else frozenset(self._chosen) - {KEY}
+
     def selectors(self, fields: tuple[str, ...]) -> dict[str, Selector]:
         return _every_field(fields) if self._chosen is None else self._chosen
 

@@ -18,6 +18,7 @@ from wdsproc.loader.epochs.upcoming import Upcoming, upcoming_by_window
 from wdsproc.terminal import count, warn
 
 _TIES, _STEP_ORDER = range(3, 5)  # They go on from the plain order's purposes.
+_REMAINDER_WORTH_A_WARNING = 0.05
 _FEWEST_TRIALS, _MOST_TRIALS, _DRAWS_IN_TRIALS = 2, 32, 1 << 20
 
 
@@ -54,6 +55,18 @@ class _Steps:
         offsets %= np.repeat(sizes[bucket], batch_sizes)
         offsets += np.repeat((sizes.cumsum() - sizes)[bucket], batch_sizes)
         return self.members[offsets], batch_sizes
+
+    def warn_of_large_remainders(self) -> None:
+        """Each shape has its own last step, so very many shapes can cost much of an epoch."""
+        n_dropped, n_shapes = int(self.buckets.n_dropped.sum()), len(self.buckets.n_dropped)
+        n_padded = int((-self.buckets.sizes % self.shares.world_size).sum()) if self.shares.remainder == "pad" else 0
+        n_samples = len(self.members) + n_dropped
+        for verb, number in (("leaves out", n_dropped), ("repeats", n_padded)):
+            if n_shapes > 1 and number > _REMAINDER_WORTH_A_WARNING * n_samples:
+                warn(
+                    f"warning: an epoch {verb} {number:,} of its {n_samples:,} samples, because each of their "
+                    f"{n_shapes:,} shapes has its own last step. For shapes that differ in length, use similar_length"
+                )
 
     def taken(self) -> Iterator[np.ndarray]:
         for rank in range(self.shares.world_size):
@@ -109,7 +122,10 @@ class GroupedOrder(Order):
         key = self.seed, self.epoch, self.shuffle, self.mix, rank, shares._replace(taken=0), tuple(earlier)
         if key not in self._last_shares:
             draws = self._left_after(earlier) if earlier else self._ungrouped_in(self.epoch).draws(shares.world_size)
-            places, batch_sizes = self._divide(draws, shares, len(earlier)).places(rank, shares.remainder == "pad")
+            steps = self._divide(draws, shares, len(earlier))
+            if not (earlier or self._last_shares):
+                steps.warn_of_large_remainders()
+            places, batch_sizes = steps.places(rank, shares.remainder == "pad")
             self._last_shares[key] = _Share(draws[places], np.concatenate([[0], batch_sizes[batch_sizes > 0].cumsum()]))
         draws, starts = self._last_shares[key]
         starts = starts[min(_n_batches_taken(shares), len(starts) - 1) :]
