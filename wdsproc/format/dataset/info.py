@@ -17,11 +17,12 @@ from wdsproc.format.storage.filesystem import Folder
 INFO_NAME = "dataset_info.json"
 FORMAT_VERSION = 1
 PINS_KEY = "wdsproc_pins"
+DEDUP_KEY = "wdsproc_dedup"
 Info = dict[str, Any]
 
 _OWN_KEYS = (
     *("format_version", "complete", "n_samples", "n_filtered", "n_rejected"),
-    *("wids_version", "shardlist", "fields", "steps", PINS_KEY),
+    *("wids_version", "shardlist", "fields", "steps", PINS_KEY, DEDUP_KEY),
 )
 
 
@@ -115,8 +116,8 @@ def is_unfinished(info: Info) -> bool:
 
 
 def is_from_run(info: Info) -> bool:
-    """Whether it describes a finished output of `wdsproc run`. Other commands' shards name no source."""
-    if not (is_ours(info) and info["complete"]):
+    """Whether it describes a finished output of `wdsproc run`. Packed shards name no source."""
+    if not (is_ours(info) and info["complete"]) or DEDUP_KEY in info:
         return False
     shards = info["shardlist"]
     return all(entry["source_xxh3_128"] for entry in shards) if shards else PINS_KEY in info
@@ -176,7 +177,7 @@ def finished_info(
 
 
 def declared(info: Info, key: str) -> dict[str, Any]:
-    """`fields` or `steps`. In other people's files these names may mean anything."""
+    """`fields`, `steps` or what `dedup` recorded. In other people's files these names may mean anything."""
     return info.get(key, {}) if is_ours(info) else {}
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from wdsproc.errors import UsageError, name_some
 from wdsproc.format.dataset.dataset import Dataset
 from wdsproc.format.dataset.discovery import ShardLocation
+from wdsproc.format.dataset.duplicates import read_duplicates
 from wdsproc.format.dataset.output_folder import OutputFolder
 from wdsproc.format.dataset.shard import OpenShard, error_context, source_of
 from wdsproc.format.samples.sample import Sample
@@ -14,19 +15,25 @@ from wdsproc.format.tar.index import ShardIndex
 from wdsproc.terminal import Progress
 
 
-def read_shards(
-    dataset: Dataset, title: str, scratch: Path | None = None
-) -> Iterator[tuple[Iterator[Sample], ShardLocation]]:
-    """In stored order, with progress. A sample can be read only until the next shard begins."""
+def open_shards(dataset: Dataset, title: str, scratch: Path | None = None) -> Iterator[tuple[OpenShard, ShardIndex]]:
+    """In stored order, with progress. A shard stays open only until the next one begins."""
     done = 0
     with Progress(title) as progress:
         for number, location in enumerate(dataset.shards):
             with error_context(location), OpenShard(location, scratch) as shard:
                 index = _stored_index(dataset, location, shard.source) or shard.scan()
-                yield shard.samples(index), location
+                yield shard, index
                 shard.check_unchanged()
             done += len(index)
             progress.update((number + 1) / len(dataset.shards), done)
+
+
+def read_shards(
+    dataset: Dataset, title: str, scratch: Path | None = None
+) -> Iterator[tuple[Iterator[Sample], ShardLocation]]:
+    """A sample can be read only until the next shard begins."""
+    for shard, index in open_shards(dataset, title, scratch):
+        yield shard.samples(index), shard.location
 
 
 def read_samples(dataset: Dataset, title: str, scratch: Path | None = None) -> Iterator[tuple[Sample, ShardLocation]]:
@@ -67,7 +74,11 @@ def find_sample(dataset: Dataset, key: str) -> tuple[Sample, ShardLocation]:
 
 
 def _why_left_out(dataset: Dataset, key: str) -> str:
-    for store in map(OutputFolder, dataset.infos):
+    for folder, info in dataset.infos.items():
+        store = OutputFolder(folder)
+        for duplicate in read_duplicates(store, info):
+            if duplicate["key"] == key:
+                return f" It was removed: it repeats '{duplicate['repeats_key']}' in {duplicate['repeats_shard']}"
         records = store.ledger.read().by_stem.values()
         noted = (record for record in records if record and (record.n_rejected or record.n_filtered))
         for note in (note for record in noted for note in store.read_notes(record) or () if note.key == key):
