@@ -65,3 +65,27 @@ def goal(
 
     options = GoalOptions(classes or None, max_per_class, length, tau_stride, distance, class_from, seed)
     show(make_goal(shards, output.absolute(), selector(field), options))
+
+
+def dedup(
+    shards: Shards,
+    output: Annotated[str, Argument(metavar="OUT", help="A new or empty folder, or an earlier output of dedup.")],
+    field: From,
+    threshold: Annotated[
+        float | None, Option(help="Compare embeddings, and remove from this cosine up. Default: compare bytes.")
+    ] = None,
+    against: Annotated[
+        list[str] | None, Option(metavar="SHARDS", help="Also remove what repeats these shards. Repeat it for more.")
+    ] = None,
+    method: Annotated[
+        Literal["auto", "exact", "clusters"], Option(help="For embeddings. auto is exact up to 100,000 samples.")
+    ] = "auto",
+    scratch: Annotated[
+        Path | None, Option(help="Room for the embeddings. Default: the system's temporary folder.")
+    ] = None,
+) -> None:
+    """Remove repeated samples. OUT is an add-on that holds the others, for `join`."""
+    from wdsproc.analysis.dedup.command import DedupOptions, dedup
+    from wdsproc.format.storage.addresses import local_path
+
+    show(dedup(shards, local_path(output), selector(field), DedupOptions(threshold, against or (), method, scratch)))

@@ -25,12 +25,13 @@ def inspect(
     key: Annotated[str | None, Option(help="Show this sample.")] = None,
     as_json: AsJson = False,
     all_rejected: Annotated[bool, Option("--all-rejected", help="List every rejected sample, not 20.")] = False,
+    all_removed: Annotated[bool, Option("--all-removed", help="List every sample that dedup removed, not 20.")] = False,
     gif: Annotated[Path | None, Option(metavar="FILE", help="Draw the first sample, or the one of --key.")] = None,
     html: Annotated[Path | None, Option(metavar="FILE", help="Write a report that needs no network.")] = None,
     samples: Annotated[int, Option(min=1, max=5000, help="How many the report draws.")] = 500,
     seed: Seed = 0,
 ) -> None:
-    """Show a dataset's fields, counts and rejected samples."""
+    """Show a dataset's fields, counts, and rejected or removed samples."""
     from wdsproc.format.dataset.dataset import find_dataset
     from wdsproc.format.dataset.reading import find_sample, first_sample
 
@@ -43,7 +44,8 @@ def inspect(
     if key is None:
         from wdsproc.viewer.overview import overview, overview_lines
 
-        lines = overview_lines(found := overview(shards, None) if all_rejected else overview(shards))
+        found = overview(shards, None if all_rejected else 20, None if all_removed else 20)
+        lines = overview_lines(found)
     else:
         from wdsproc.viewer.one_sample import describe_sample, sample_lines
 

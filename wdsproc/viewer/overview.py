@@ -1,12 +1,13 @@
 """`wdsproc inspect`: what a dataset holds, how far it got, and what was rejected."""
 
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from wdsproc import terminal
 from wdsproc.format.dataset.dataset import Dataset, find_dataset
-from wdsproc.format.dataset.info import declared, is_ours, is_unfinished
+from wdsproc.format.dataset.duplicates import Duplicate, read_duplicates
+from wdsproc.format.dataset.info import DEDUP_KEY, declared, is_ours, is_unfinished
 from wdsproc.format.dataset.output_folder import OutputFolder
 from wdsproc.format.storage.addresses import Addresses
 from wdsproc.steps.contents import has_unpinned_model, model_named_by
@@ -16,7 +17,7 @@ from wdsproc.viewer.peek import peek
 Overview = dict[str, Any]
 
 
-def overview(addresses: Addresses, most_rejected: int | None = 20) -> Overview:
+def overview(addresses: Addresses, most_rejected: int | None = 20, most_removed: int | None = 20) -> Overview:
     """Plain JSON values. `n_samples` is null when only reading every shard could tell."""
     dataset = find_dataset(addresses)
     seen = peek(dataset.shards, count=not all(map(dataset.listing, dataset.shards)))
@@ -46,6 +47,10 @@ def overview(addresses: Addresses, most_rejected: int | None = 20) -> Overview:
     for progress in result["progress"]:
         for key in ("n_filtered", "n_rejected"):
             result[key] += progress[key]
+    if deduplicated := {folder: info for folder, info in ours.items() if DEDUP_KEY in info and info["complete"]}:
+        lists = (read_duplicates(OutputFolder(folder), info) for folder, info in deduplicated.items())
+        result["n_removed"] = sum(info["n_filtered"] for info in deduplicated.values())
+        result["removed"] = list(islice(chain.from_iterable(lists), most_removed))
     return result
 
 
@@ -71,6 +76,12 @@ def overview_lines(found: Overview) -> Iterator[str]:
         yield from terminal.table([("rejected from", "key", "step", "reason"), *rows])
         if (more := found["n_rejected"] - len(found["rejected"])) > 0:
             yield f"  and {more:,} more; --all-rejected lists them"
+    if found.get("removed"):
+        yield ""
+        header = ("removed from", "key", "repeats", "in", "match")
+        yield from terminal.table([header, *map(_removed_row, found["removed"])])
+        if (more := found["n_removed"] - len(found["removed"])) > 0:
+            yield f"  and {more:,} more; --all-removed lists them"
 
 
 def maker_of(spec: dict[str, Any], steps: dict[str, Any]) -> str:
@@ -88,6 +99,11 @@ def maker_of(spec: dict[str, Any], steps: dict[str, Any]) -> str:
 def _field_row(name: str, spec: dict[str, Any], steps: dict[str, Any]) -> tuple[str, ...]:
     shape = terminal.shape(spec["shape"]) + (" in some samples" if spec.get("optional") else "")
     return name, spec["dtype"] or "mixed", shape.strip(), f"{spec['share']:6.1%}", maker_of(spec, steps)
+
+
+def _removed_row(duplicate: Duplicate) -> tuple[str, ...]:
+    match = "same bytes" if duplicate["cosine"] is None else f"cosine {duplicate['cosine']:.4f}"
+    return duplicate["shard"], duplicate["key"], duplicate["repeats_key"], duplicate["repeats_shard"], match
 
 
 def _n_samples(dataset: Dataset, counted: list[int]) -> int | None:
