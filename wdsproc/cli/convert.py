@@ -25,14 +25,43 @@ MaxSize = Annotated[str, Option(metavar="SIZE", help="Size of a shard, at most, 
 def folder(
     sources: Annotated[list[Path], Argument(help="Folders of loose files.")],
     output: Output,
+    labels: Annotated[bool, Option("--labels", help="Number each file's class after its top folder, as cls.")] = False,
+    last_dot: Annotated[bool, Option("--last-dot", help="A stem ends at the last dot, as in cat.0.jpg.")] = False,
     max_samples: MaxSamples = 10_000,
     max_size: MaxSize = "1GB",
 ) -> None:
     """Pack loose files. Those with one stem, such as a.jpg and a.txt, are one sample."""
-    from wdsproc.convert.pack_folder import pack_folder
+    from wdsproc.convert.folder.pack import pack_folder
     from wdsproc.format.storage.addresses import local_path
 
-    show(pack_folder(sources, local_path(output), _limits(max_samples, max_size)))
+    for packed in pack_folder(sources, local_path(output), _limits(max_samples, max_size), labels, last_dot):
+        show(packed)
+
+
+@pack.command()
+def table(
+    sources: Annotated[list[str], Argument(help="Parquet, CSV, TSV or JSON Lines files, or folders of them.")],
+    output: Annotated[str, Argument(metavar="OUT", help="A new folder; with splits, it gets one for each.")],
+    key: Annotated[str | None, Option(metavar="COLUMN", help="The samples' keys. Default: the row's number.")] = None,
+    files: Annotated[
+        list[str] | None, Option(metavar="COLUMN", help="Paths of files to pack. Repeat it for more columns.")
+    ] = None,
+    root: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="Paths start here, and must stay under it. Default: the table's folder."),
+    ] = None,
+    max_samples: MaxSamples = 10_000,
+    max_size: MaxSize = "1GB",
+) -> None:
+    """Pack the rows of a table. Pictures, audio and files become fields, and the other columns go to json."""
+    from wdsproc.convert.table.pack import TableOptions, pack_table
+    from wdsproc.format.storage.addresses import local_path
+
+    for source in sources:
+        local_path(source)  # This refuses a URL, which `Path` would turn into a file that does not exist.
+    options = TableOptions(key, files or (), root)
+    for packed in pack_table(list(map(Path, sources)), local_path(output), _limits(max_samples, max_size), options):
+        show(packed)
 
 
 @pack.command()

@@ -9,15 +9,13 @@ from dataclasses import dataclass
 from itertools import chain, count
 from pathlib import Path
 
-from wdsproc.convert.pack_folder import file_names, sample_of_files
+from wdsproc.convert.files import SPLIT_NAMES, file_names, sample_of_files
 from wdsproc.convert.writer import PackReport, ShardLimits, new_dataset, require_writable
 from wdsproc.errors import UsageError, name_some
 from wdsproc.format.samples import images, video
 from wdsproc.format.samples.sample import Sample, numeric_order, repeated_field
 from wdsproc.format.tar.grouping import skip_reason
 from wdsproc.terminal import Progress
-
-_SPLIT_NAMES = {"train", "valid", "val", "validation", "test", "eval", "dev"}
 
 
 @dataclass
@@ -105,7 +103,7 @@ def _splits_and_classes(source: Path, videos: Sequence[_Video]) -> list[tuple[st
     if len(by_depth) != 1 or max(by_depth) > 3:
         found = f"it has {' and '.join(by_depth.values())}" if videos else "it has no frames or video files"
         raise UsageError(f"{source} must be laid out as [<split>/][<class>/]<video>, and {found}")
-    has_splits = 3 in by_depth or (2 in by_depth and all(one.parts[0].lower() in _SPLIT_NAMES for one in videos))
+    has_splits = 3 in by_depth or (2 in by_depth and all(one.parts[0].lower() in SPLIT_NAMES for one in videos))
     return [
         (one.parts[0] if has_splits else "", one.parts[-2] if len(one.parts) > 1 + has_splits else _name(source))
         for one in videos

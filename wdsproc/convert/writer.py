@@ -9,7 +9,15 @@ from typing import Any
 
 from wdsproc import terminal
 from wdsproc.errors import name_some
-from wdsproc.format.dataset.info import Info, finished_info, is_unfinished, read_info, shard_entry, unfinished_info
+from wdsproc.format.dataset.info import (
+    DEDUP_KEY,
+    Info,
+    finished_info,
+    is_unfinished,
+    read_info,
+    shard_entry,
+    unfinished_info,
+)
 from wdsproc.format.dataset.output_folder import OutputFolder, shard_name
 from wdsproc.format.samples.sample import Sample
 from wdsproc.format.storage.atomic import PendingFile
@@ -80,19 +88,25 @@ class PackReport:
     folder: Path
     problems: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # By kind.
     info: Info = field(default_factory=dict)
+    fields: list[str] = field(default_factory=list)
+    skipped: dict[str, int] = field(default_factory=dict)  # Files that are no part of a sample, by kind.
 
     def finish(self, writer: DatasetWriter, info: Info) -> None:
         self.info = writer.finish(info | {"pack_report": dict(self.problems)})
 
     def __str__(self) -> str:
         lines = [describe_written(self.folder, self.info)]
+        if self.fields:
+            lines.append(f"  fields: {name_some(self.fields, 20)}")
+        lines += (f"  skipped {kind}: {number:,}" for kind, number in self.skipped.items())
         lines += (f"  {kind}: {len(found):,} ({name_some(found, 3)})" for kind, found in self.problems.items())
         return "\n".join(lines + ["  All are listed under pack_report in dataset_info.json."] * bool(self.problems))
 
 
 def require_writable(folder: Path) -> None:
     """The folder must be new, empty, or what an interrupted writer left."""
-    if not (folder.is_dir() and is_unfinished(read_info(folder)) and OutputFolder(folder).read_state() is None):
+    info = read_info(folder) if folder.is_dir() else {}
+    if not (is_unfinished(info) and DEDUP_KEY not in info and OutputFolder(folder).read_state() is None):
         OutputFolder(folder).require_empty()
 
 

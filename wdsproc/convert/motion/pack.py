@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
+from wdsproc.convert.files import sample_of_files
 from wdsproc.convert.motion.captions import Caption
 from wdsproc.convert.motion.sources import SourceSplit, lines_of, read_source
-from wdsproc.convert.pack_folder import sample_of_files
 from wdsproc.convert.writer import PackReport, ShardLimits, new_dataset, require_writable
 from wdsproc.errors import SampleError, UsageError
 from wdsproc.format.samples.arrays import NPY_HEADER_BYTES, describe_npy

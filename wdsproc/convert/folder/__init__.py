@@ -1,0 +1,1 @@
+"""`wdsproc pack folder`: loose files, grouped by stem, to shards."""

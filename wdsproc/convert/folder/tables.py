@@ -1,0 +1,88 @@
+"""Tables among loose files: a metadata file goes to its samples, and any other is a case for `pack table`."""
+
+import os
+import posixpath
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from wdsproc.convert.folder.listing import Listing
+from wdsproc.convert.table.base import Table, json_of
+from wdsproc.convert.table.sources import format_of, open_table
+from wdsproc.errors import UsageError
+from wdsproc.format.tar.grouping import skip_reason
+from wdsproc.terminal import warn
+
+_FILE_COLUMN = "file_name"  # As in Hugging Face's image and audio folders.
+_HUB_NAME = re.compile(r"-[0-9]{5}-of-[0-9]{5}[^/]*\.parquet$")
+
+
+@dataclass
+class Metadata:
+    rows: dict[str, bytes] = field(default_factory=dict)  # As JSON, by key.
+    without_file: list[str] = field(default_factory=list)
+    is_found: bool = False
+
+
+def take_metadata(listing: Listing) -> Metadata:
+    """Read the metadata files, and take them out of the listing."""
+    tables: list[tuple[str, Table]] = []
+    for key in [key for key in listing.members if posixpath.basename(key).lower() == "metadata"]:
+        for name, path in list(listing.members[key]):
+            if format_of(f"_.{name}") and "." not in name.removesuffix(".gz"):
+                table = open_table([Path(path)], text_columns=[_FILE_COLUMN])
+                if _FILE_COLUMN in table.columns.get(Path(path), []):
+                    tables.append((posixpath.dirname(key), table))
+                    listing.members[key].remove((name, path))
+        if not listing.members[key]:
+            del listing.members[key]
+    metadata = Metadata(is_found=bool(tables))
+    for folder, table in tables:
+        _read_rows(table, folder, listing, metadata)
+    return metadata
+
+
+def _read_rows(table: Table, folder: str, listing: Listing, metadata: Metadata) -> None:
+    for note in table.notes:
+        warn(f"warning: {note}")
+    for row in table.rows():
+        written = row.cells.get(_FILE_COLUMN)
+        key = _key_of_file(folder, written, listing) if isinstance(written, str) else None
+        if key is None:
+            metadata.without_file.append(f"{written or 'nothing'} in {row.place}")
+        elif key in metadata.rows:
+            cure = "" if listing.last_dot else "If a dot belongs to its name, give --last-dot. "
+            raise UsageError(
+                f"{row.place} names {written}, whose sample '{key}' already has a row. {cure}For a sample from "
+                f"each row, use: wdsproc pack table {row.path} OUT --files {_FILE_COLUMN}"
+            )
+        else:
+            metadata.rows[key] = json_of(row.cells)
+
+
+def _key_of_file(folder: str, written: str, listing: Listing) -> str | None:
+    name = posixpath.normpath(posixpath.join(folder, written.strip().replace("\\", "/")))
+    if skip_reason(name):
+        return None
+    key, wanted = listing.split(name)
+    return key if any(found == wanted for found, _ in listing.members.get(key, [])) else None
+
+
+def check_lone_tables(listing: Listing) -> None:
+    """A table beside other files of its stem is a part of their sample. One by itself may hold the samples."""
+    tables = [paths[0][1] for paths in listing.members.values() if all(format_of(path) for _, path in paths)]
+    if not tables:
+        return
+    first_parquet = next((path for path in tables if format_of(path) == "Parquet"), None)
+    if first_parquet and _is_dataset(first_parquet):
+        raise UsageError(
+            f"{first_parquet} is a part of a Hugging Face dataset, whose samples are its rows. Use `wdsproc pack table`"
+        )
+    hint = f", or give it a column {_FILE_COLUMN}" if os.path.basename(tables[0]).startswith("metadata.") else ""
+    warn(f"warning: {tables[0]} is packed as one sample. For a sample from each row, use `wdsproc pack table`{hint}")
+
+
+def _is_dataset(path: str) -> bool:
+    from wdsproc.convert.table.parquet import is_from_hugging_face  # Importing pyarrow takes a while.
+
+    return _HUB_NAME.search(path) is not None or is_from_hugging_face(Path(path))

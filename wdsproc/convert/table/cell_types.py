@@ -1,0 +1,77 @@
+"""Whether a column of a CSV file holds numbers, truth values or text. All of its cells decide together."""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+# A leading zero, a plus sign or more digits than 64 bits hold make an id, which must stay text.
+_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,18})(?P<fraction>[.,][0-9]+)?(?P<exponent>[eE][-+][0-9]+)?")
+_MAY_BE_THOUSANDS = re.compile(r"-?[1-9][0-9]{0,2}[.,][0-9]{3}")
+_LOOKS_LIKE_NUMBER = re.compile(r"[-+(\u2212]?[$€£]?(?!0[0-9])[0-9.,'\u2019\s]*[0-9](?:[eE][0-9]+)?\s?[%$€£)-]?")
+_TRUTHS = {"true": True, "false": False}
+_NOT_FINITE = frozenset(["nan", "inf", "-inf", "infinity", "-infinity"])
+
+
+@dataclass
+class ColumnType:
+    n_cells: int = 0  # Those that are not blank.
+    n_truths: int = 0
+    n_numbers: int = 0
+    n_not_finite: int = 0
+    n_like_numbers: int = 0  # Such as 1,234.50 or 12%.
+    has_fractions: bool = False
+    marks: set[str] = field(default_factory=set)  # The decimal marks that occur: point, comma or both.
+    has_sure_mark: bool = False  # Some mark cannot be a thousands separator.
+    first_marked: str = ""  # These two name a cell and its place.
+    first_text: str = ""
+
+    def see(self, cell: str, place: str, separator: str) -> None:
+        if not (cell := cell.strip()):
+            return
+        self.n_cells += 1
+        number = _NUMBER.fullmatch(cell)
+        if number and not (separator == "," and "," in cell) and _fits(cell, number):
+            self.n_numbers += 1
+            self.has_fractions |= number.lastgroup is not None
+            if number["fraction"]:
+                self.marks.add(mark := number["fraction"][0])
+                self.first_marked = self.first_marked or f"'{cell}' in {place}"
+                # Spreadsheets write semicolons in the countries where 1.234 may be more than a thousand.
+                is_usual = mark == "." and separator != ";"
+                self.has_sure_mark = self.has_sure_mark or is_usual or not _MAY_BE_THOUSANDS.fullmatch(cell)
+        elif cell.lower() in _NOT_FINITE:
+            self.n_not_finite += 1
+        else:
+            self.n_truths += cell.lower() in _TRUTHS
+            self.n_like_numbers += _LOOKS_LIKE_NUMBER.fullmatch(cell) is not None
+            self.first_text = self.first_text or f"'{cell[:40]}' in {place}"
+
+    @property
+    def is_numeric(self) -> bool:
+        are_marks_decimal = not self.marks or (len(self.marks) == 1 and self.has_sure_mark)
+        return self.n_numbers > 0 and not self.first_text and are_marks_decimal
+
+    @property
+    def obstacle(self) -> str:
+        """The cell that keeps a column as text although most of its cells look like numbers, if there is one."""
+        if self.is_numeric or 2 * (self.n_numbers + self.n_like_numbers) <= self.n_cells:
+            return ""
+        return self.first_text or self.first_marked
+
+    def reader(self) -> Callable[[str], Any]:
+        """From a cell that is not blank to its value."""
+        if self.is_numeric:
+            return _as_float if self.has_fractions or self.n_not_finite else int
+        if self.n_truths == self.n_cells:
+            return lambda cell: _TRUTHS[cell.strip().lower()]
+        return str
+
+
+def _fits(cell: str, number: re.Match[str]) -> bool:
+    return math.isfinite(_as_float(cell)) if number.lastgroup else abs(int(cell)) < 1 << 63
+
+
+def _as_float(cell: str) -> float:
+    return float(cell.replace(",", "."))

@@ -1,0 +1,145 @@
+"""CSV and TSV, as programs and spreadsheets save them.
+
+Python's reader is used because it is strict. Arrow's takes the rows after an unclosed quote for a part of that cell.
+"""
+
+import csv
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from pathlib import Path
+
+from wdsproc.convert.table.base import Row, Table, text_lines
+from wdsproc.convert.table.cell_types import ColumnType
+from wdsproc.errors import UsageError
+
+_SEPARATORS = ",;\t|"
+_STATED_SEPARATOR = re.compile(r"sep=(.)\s*")  # A first line that Excel reads and some programs write.
+_MOST_CHARACTERS_IN_CELL = 1 << 26
+_FIRST_COLUMN = "index"  # pandas and R write their row names without a heading.
+
+
+class _QuotingError(UsageError):
+    """A file's quotes are not those of CSV."""
+
+
+@dataclass(frozen=True)
+class _File:
+    path: Path
+    separator: str
+    has_padding: bool  # A space follows each separator.
+    has_quotes: bool = True
+
+    def records(self) -> Iterator[tuple[int, list[str]]]:
+        """The rows that are not blank, each with the number of its first line."""
+        reader = csv.reader(
+            _lines(self.path)[1],
+            delimiter=self.separator,
+            quoting=csv.QUOTE_MINIMAL if self.has_quotes else csv.QUOTE_NONE,
+            skipinitialspace=self.has_padding,
+            strict=True,
+        )
+        number = 1
+        try:
+            for cells in reader:
+                is_multiline = reader.line_num > number
+                if is_multiline and self.separator == "\t" and any("\t" in cell for cell in cells):
+                    raise csv.Error("the quotes enclose other rows")
+                if any(map(str.strip, cells)):
+                    yield number, cells
+                number = reader.line_num + 1
+        except csv.Error as error:
+            raise _QuotingError(
+                f"{self.path}, line {number} has a quote that does not end with its cell ({error}). In a cell that "
+                'begins with ", write "" for each further one'
+            ) from None
+
+    def named_cells(self) -> Iterator[tuple[int, dict[str, str]]]:
+        records = self.records()
+        if (first := next(records, None)) is None:
+            return
+        header_line, header = first
+        names = self._names(header_line, header)
+        n_needed = max(position for position, name in enumerate(names, 1) if name)
+        has_gaps = not all(names)
+        for number, cells in records:
+            if cells == header and len(header) > 1:  # Files that were joined with `cat` repeat it.
+                continue
+            if len(cells) != len(names) or has_gaps:
+                unnamed = (cell for position, cell in enumerate(cells) if position >= len(names) or not names[position])
+                if len(cells) < n_needed or any(map(str.strip, unnamed)):
+                    raise self._misfit(number, cells, header_line, names)
+            yield number, {name: cell for name, cell in zip(names, cells, strict=False) if name}
+
+    def _names(self, number: int, header: list[str]) -> list[str]:
+        names = [cell.strip() for cell in header]
+        if not names[0] and all(names[1:]) and _FIRST_COLUMN not in names:
+            names[0] = _FIRST_COLUMN
+        if repeated := [name for name in names if name and names.count(name) > 1]:
+            raise UsageError(f"{self.path}, line {number} must name the columns, and it has '{repeated[0]}' twice")
+        return names
+
+    def _misfit(self, number: int, cells: list[str], header_line: int, names: list[str]) -> UsageError:
+        named = [name for name in names if name]
+        return UsageError(
+            f"{self.path}, line {number} has {len(cells)} cells, which do not fit the columns that line {header_line} "
+            f"names: {', '.join(named)[:200]}. The first row must name every column, with no title above it, "
+            f"and a cell that holds {self.separator!r} or a line break needs quotes around it"
+        )
+
+
+class Delimited(Table):
+    def __init__(self, paths: Sequence[Path], text_columns: Collection[str]) -> None:
+        super().__init__(paths)
+        csv.field_size_limit(max(csv.field_size_limit(), _MOST_CHARACTERS_IN_CELL))
+        self._files = list(map(_recognised, paths))
+        types = defaultdict[str, ColumnType](ColumnType)
+        for file in self._files:
+            for number, cells in file.named_cells():
+                self.n_rows += 1
+                if file.path not in self.columns:
+                    self.columns[file.path] = list(cells)
+                place = f"{file.path}, line {number}"
+                for name, cell in cells.items():
+                    types[name].see(cell, place, file.separator)
+        self._readers = {name: str if name in text_columns else found.reader() for name, found in types.items()}
+        self.notes = [
+            f"the column '{name}' stays text, because of {found.obstacle}. Write numbers as 1234.5, or leave them out"
+            for name, found in types.items()
+            if found.obstacle and name not in text_columns
+        ]
+
+    def rows(self, only: Collection[str] | None = None) -> Iterator[Row]:
+        readers = self._readers
+        for file in self._files:
+            for number, cells in file.named_cells():
+                values = {name: readers[name](cell) if cell.strip() else None for name, cell in cells.items()}
+                yield Row(file.path, "line", number, values)
+
+
+def _lines(path: Path) -> tuple[str, Iterator[str]]:
+    """The separator that the first line states, if it does, and the lines with that one blanked."""
+    lines = text_lines(path, newline="")
+    first = next(lines, "")
+    if stated := _STATED_SEPARATOR.fullmatch(first):
+        return stated[1], chain([""], lines)
+    return "", chain([first], lines)
+
+
+def _recognised(path: Path) -> _File:
+    """The separator is the commonest one in the header, whatever the file is called."""
+    stated, lines = _lines(path)
+    header = re.sub(r'"[^"]*"', "x", next((line for line in lines if line.strip()), ""))
+    usual = "," if ".csv" in path.name.lower() else "\t"
+    separator = stated or ("\t" if "\t" in header else max(usual + _SEPARATORS, key=header.count))
+    file = _File(path, separator, has_padding=f"{separator} " in header)
+    if separator == "\t":
+        # A spreadsheet quotes the cells of a TSV file. Most programs do not, and then a quote is only a character.
+        try:
+            for _ in file.records():
+                pass
+        except _QuotingError:
+            return replace(file, has_quotes=False)
+    return file
