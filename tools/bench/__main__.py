@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from bench import actions, choosing, device, loader, models, motion, photos, remote, run, scale, video
+from bench import actions, choosing, curation, device, loader, models, motion, photos, remote, run, scale, video
 
 SUITES = {
     "photos": photos,
@@ -18,6 +18,7 @@ SUITES = {
     "motion": motion,
     "actions": actions,
     "video": video,
+    "curation": curation,
 }
 
 if __name__ == "__main__":
