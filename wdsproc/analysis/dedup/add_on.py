@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from wdsproc.analysis.dedup.roster import ReadShard, Roster
-from wdsproc.format.dataset.duplicates import Duplicate, write_duplicates
+from wdsproc.format.dataset.duplicates import MARKER, Duplicate, write_duplicates
 from wdsproc.format.dataset.info import (
     DEDUP_KEY,
     INFO_NAME,
@@ -23,8 +23,6 @@ from wdsproc.format.samples.sample import Sample
 from wdsproc.format.storage.byte_sources import digest_of_file
 from wdsproc.format.tar.write import TarWriter
 from wdsproc.terminal import Progress
-
-MARKER = "dedup.kept"  # A tar can list a sample only through a member, so each survivor gets this empty one.
 
 
 def replaceable_stems(folder: Path) -> set[str]:

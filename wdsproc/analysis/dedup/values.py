@@ -42,15 +42,21 @@ class Hashes:
         return digest.digest()
 
     def _hash_of_value(self, sample: Sample) -> bytes:
-        text = json.dumps(self._selector.read(sample), sort_keys=True, default=_as_plain_value)
+        value = self._selector.read(sample)
+        try:
+            text = json.dumps(value, sort_keys=True, default=_as_plain_value)
+        except TypeError as error:
+            raise SampleError(f"{self._selector.text} cannot be compared ({error})") from None
         return xxhash.xxh3_128_digest(text.encode())
 
 
 def _as_plain_value(value: object) -> object:
     """For what JSON cannot hold, such as an array inside an `.npz`."""
-    if isinstance(value, np.ndarray):
-        return [value.dtype.str, value.shape, xxhash.xxh3_128_hexdigest(value.tobytes())]
-    return repr(value)
+    if isinstance(value, bytes):
+        value = np.frombuffer(value, np.uint8)
+    if not isinstance(value, np.ndarray | np.generic):
+        raise TypeError(f"it holds a {type(value).__name__}")
+    return [value.dtype.str, value.shape, xxhash.xxh3_128_hexdigest(value.tobytes())]
 
 
 class Embeddings:

@@ -11,13 +11,15 @@ from wdsproc.errors import UsageError
 class Labels:
     classes: list[str]  # All splits share these, so a number means the same in each.
     splits: dict[str, dict[str, int]]  # By split and key, the class's number. The only split may be "".
+    outside: list[str]  # The files that lie in no class folder.
 
 
 def find_labels(listing: Listing) -> Labels:
-    """The layout is `[<split>/]<class>/.../<file>`. Files outside the class folders count as skipped."""
+    """The layout is `[<split>/]<class>/.../<file>`."""
     has_splits = _has_splits(listing)
     depth = 2 if has_splits else 1
     names: dict[str, tuple[str, str]] = {}  # By key: split and class.
+    outside: list[str] = []
     for key, found in listing.members.items():
         *folders, _ = key.split("/")
         if any(field.lower() == "cls" for field, _ in found):
@@ -25,10 +27,10 @@ def find_labels(listing: Listing) -> Labels:
         if len(folders) >= depth:
             names[key] = (folders[0] if has_splits else "", folders[depth - 1])
         else:
-            listing.skipped["files outside the class folders"] += len(found)
+            outside += (path for _, path in found)
     if not names:
         raise UsageError("--labels needs the files in a folder for each class, as in cat/1.jpg or train/cat/1.jpg")
-    labels = Labels(sorted({name for _, name in names.values()}), {})
+    labels = Labels(sorted({name for _, name in names.values()}), {}, sorted(outside))
     numbers = {name: number for number, name in enumerate(labels.classes)}
     for key, (split, name) in names.items():
         labels.splits.setdefault(split, {})[key] = numbers[name]

@@ -34,6 +34,8 @@ def pack_folder(
     first.skipped = dict(listing.skipped)
     if metadata.without_file:
         first.problems["rows of metadata whose file is missing"] = metadata.without_file
+    if labels and labels.outside:
+        first.problems["files left out, because they are in no class folder"] = labels.outside
 
     for split, report in reports.items():
         keys, fields = sorted(splits[split], key=numeric_order), set[str]()
@@ -48,7 +50,11 @@ def pack_folder(
                 writer.add(sample := sample_of_files(key, files) + Sample.from_bytes(key, added))
                 fields.update(sample.fields)
                 progress.update(done / len(keys), done)
-            report.finish(writer, listing.inherited | ({"classes": labels.classes} if labels else {}))
+            info = listing.inherited | ({"classes": labels.classes} if labels else {})
+            if report.problems:
+                report.finish(writer, info)
+            else:  # A source's own report, if it has one, is carried over with the rest.
+                report.info = writer.finish(info)
         report.fields = group_fields(sorted(fields))
         yield report
 

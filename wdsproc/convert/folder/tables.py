@@ -73,16 +73,9 @@ def check_lone_tables(listing: Listing) -> None:
     tables = [paths[0][1] for paths in listing.members.values() if all(format_of(path) for _, path in paths)]
     if not tables:
         return
-    first_parquet = next((path for path in tables if format_of(path) == "Parquet"), None)
-    if first_parquet and _is_dataset(first_parquet):
+    if part := next(filter(_HUB_NAME.search, tables), None):
         raise UsageError(
-            f"{first_parquet} is a part of a Hugging Face dataset, whose samples are its rows. Use `wdsproc pack table`"
+            f"{part} is a part of a Hugging Face dataset, whose samples are its rows. Use `wdsproc pack table`"
         )
     hint = f", or give it a column {_FILE_COLUMN}" if os.path.basename(tables[0]).startswith("metadata.") else ""
     warn(f"warning: {tables[0]} is packed as one sample. For a sample from each row, use `wdsproc pack table`{hint}")
-
-
-def _is_dataset(path: str) -> bool:
-    from wdsproc.convert.table.parquet import is_from_hugging_face  # Importing pyarrow takes a while.
-
-    return _HUB_NAME.search(path) is not None or is_from_hugging_face(Path(path))

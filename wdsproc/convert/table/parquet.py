@@ -36,13 +36,6 @@ class Parquet(Table):
                 yield Row(path, "row", number, cells)
 
 
-def is_from_hugging_face(path: Path) -> bool:
-    try:
-        return b"huggingface" in (parquet.read_schema(path).metadata or {})
-    except (OSError, pa.ArrowException):
-        return False
-
-
 def _cells(path: Path, only: Collection[str] | None) -> Iterator[dict[str, Any]]:
     with _opened(path) as file:
         for number in range(file.num_row_groups):

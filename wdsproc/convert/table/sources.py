@@ -12,6 +12,7 @@ from wdsproc.convert.table.json_lines import JsonLines
 from wdsproc.errors import UsageError, name_some
 from wdsproc.format.samples.sample import numeric_order
 from wdsproc.format.tar.grouping import skip_reason
+from wdsproc.terminal import warn
 
 _TEXT_FORMATS = {"csv": "CSV", "tsv": "CSV", "jsonl": "JSON Lines", "ndjson": "JSON Lines"}
 _FORMATS = {"parquet": "Parquet", **_TEXT_FORMATS, **{f"{name}.gz": kind for name, kind in _TEXT_FORMATS.items()}}
@@ -43,6 +44,8 @@ def tables_by_split(sources: Sequence[Path], output: Path) -> dict[str, list[Pat
                 raise UsageError(f"{path} is named twice")
             split_of[path] = split
     if len(set(split_of.values())) == 1:
+        if len(merged := sorted({_split_of(path.name) for path in split_of} - {""})) > 1:
+            warn(f"warning: packing {name_some(merged)} as one dataset. Name their folder to keep the splits apart")
         return {"": list(split_of)}
     splits = defaultdict[str, list[Path]](list)
     for path, split in split_of.items():

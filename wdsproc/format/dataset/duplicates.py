@@ -1,4 +1,4 @@
-"""The list of samples that `wdsproc dedup` removed, which lies under `.wdsproc/` in its output."""
+"""What is particular to an output of `wdsproc dedup`: its one field, and the list of samples that it removed."""
 
 import io
 import json
@@ -11,6 +11,7 @@ from wdsproc.format.dataset.info import DEDUP_KEY, Info, declared
 from wdsproc.format.dataset.output_folder import HIDDEN, OutputFolder
 from wdsproc.terminal import warn
 
+MARKER = "dedup.kept"  # A tar can list a sample only through a member, so each survivor gets this empty one.
 _NAME = f"{HIDDEN}/duplicates.jsonl"
 
 
