@@ -204,7 +204,7 @@ def test_a_dataset_as_the_datasets_library_writes_it(tmp_path):
 
 @pytest.mark.slow
 def test_memory_does_not_follow_the_size_of_a_row_group(tmp_path):
-    code = "import sys; from bench.curation import cost; print(cost('pack', 'table', *sys.argv[1:])[1])"
+    code = "import sys; from bench.curation import cost; print(cost('pack', 'table', *sys.argv[1:]).megabytes)"
     peaks = []
     for n_rows in (4_000, 24_000):
         random = np.random.default_rng(0)

@@ -6,8 +6,10 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Iterator
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +20,15 @@ from bench.steps import peak_megabytes
 N_SAMPLES, WIDTH, PER_SHARD = 1_000_000, 384, 10_000
 PLANTED_COSINE, THRESHOLD = 0.97, 0.95
 N_PHOTOS, N_THUMBNAILS = 5_000, 50_000
+
+
+class Cost(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    megabytes: float
+
+    def __str__(self) -> str:
+        return f"{self.seconds:.0f} s ({self.cpu_seconds:.0f} s of CPU), {self.megabytes:.0f} MB"
 
 
 def main(folder: Path) -> None:
@@ -38,10 +49,10 @@ def exact_dedup(folder: Path) -> None:
     write_samples(folder / "raw", samples, PER_SHARD)
     shutil.rmtree(folder / "raw/.wdsproc")  # Like other people's shards, these have no index and no checksum.
     (folder / "raw/dataset_info.json").unlink()
-    seconds, megabytes = on_cores(2, partial(cost, "dedup", folder / "raw", folder / "out", "--from", "jpg"))
+    spent = on_cores(2, partial(cost, "dedup", folder / "raw", folder / "out", "--from", "jpg"))
     assert json.loads((folder / "out/dataset_info.json").read_text())["n_samples"] == len(np.unique(origins))
-    figures = f"{seconds:.1f} s and {megabytes:.0f} MB"
-    report(f"exact dedup, {N_SAMPLES:,} samples", figures, "60 s, 1 GB", seconds < 60 and megabytes < 1000)
+    is_met = spent.seconds < 60 and spent.megabytes < 1000
+    report(f"exact dedup, {N_SAMPLES:,} samples", str(spent), "60 s, 1 GB", is_met)
 
 
 def near_dedup(folder: Path) -> None:
@@ -56,13 +67,11 @@ def near_dedup(folder: Path) -> None:
         write_samples(folder / "raw", ({"e.npy": encode_npy(vector)} for vector in vectors), PER_SHARD)
         del vectors
         arguments = "dedup", folder / "raw", folder / "out", "--from", "e.npy", "--threshold", THRESHOLD
-        seconds, megabytes = on_cores(2, partial(cost, *arguments, "--scratch", folder))
+        spent = on_cores(2, partial(cost, *arguments, "--scratch", folder))
         removed = {(int(it["repeats_key"]), int(it["key"])) for it in overview(folder / "out", 0, None)["removed"]}
         n_found = len(removed & set(map(tuple, pairs.tolist())))
-        figures = (
-            f"{seconds:.0f} s, {megabytes:.0f} MB, {n_found / len(pairs):.2%} of pairs, {len(removed) - n_found} others"
-        )
-        is_met = seconds < 600 and megabytes < 4000 and n_found >= 0.98 * len(pairs)
+        figures = f"{spent}, {n_found / len(pairs):.2%} of pairs, {len(removed) - n_found} others"
+        is_met = spent.seconds < 600 and spent.megabytes < 4000 and n_found >= 0.98 * len(pairs)
         report(f"near dedup, {N_SAMPLES:,} {title}", figures, "600 s, 4 GB, 98%", is_met)
         for name in ("raw", "out"):
             shutil.rmtree(folder / name)
@@ -101,7 +110,7 @@ def packing(folder: Path) -> None:
     for n_rows in (N_PHOTOS // 2, N_PHOTOS * 2):
         on_cores(2, partial(write_parquet, table, _photos, n_rows, rows_in_group=n_rows))
         shutil.rmtree(output)
-        peaks.append(on_cores(2, partial(cost, "pack", "table", table, output))[1])
+        peaks.append(on_cores(2, partial(cost, "pack", "table", table, output)).megabytes)
         sizes.append(table.stat().st_size / 1e6)
     figures = f"{peaks[0]:.0f} MB to {peaks[1]:.0f} MB = {peaks[1] / peaks[0] - 1:+.0%}"
     title = f"one row group of {sizes[0]:.0f} MB to {sizes[1]:.0f} MB"
@@ -163,13 +172,11 @@ def loop_rate(table: Path, output: Path) -> float:
     return rate(loop)
 
 
-def cost(*arguments: object) -> tuple[float, float]:
-    """The seconds and megabytes of a command."""
-    from contextlib import redirect_stdout
-
-    started = time.perf_counter()
+def cost(*arguments: object) -> Cost:
+    """Of a command, with its imports. Call this in a fresh process."""
+    started, cpu_started = time.perf_counter(), time.process_time()
     from wdsproc.cli.main import app
 
     with redirect_stdout(io.StringIO()):
         app(list(map(str, arguments)), standalone_mode=False)
-    return time.perf_counter() - started, peak_megabytes()
+    return Cost(time.perf_counter() - started, time.process_time() - cpu_started, peak_megabytes())

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from wdsproc import terminal
+from wdsproc.convert.early_sync import EarlySync
 from wdsproc.errors import name_some
 from wdsproc.format.dataset.info import (
     DEDUP_KEY,
@@ -60,13 +61,16 @@ class DatasetWriter:
         if not self._open:
             file = self._files.enter_context(self._store.folder.new_file())
             self._open = file, TarWriter(file.write)
+            self._early_sync = self._files.enter_context(EarlySync(file.path))
         self._open[1].add(sample)
+        self._early_sync.note_size(self._open[1].size)
 
     def end_shard(self) -> None:
         if self._open:
             (file, tar), self._open = self._open, None
             stem = f"shard-{len(self._shards):05d}"
             digest, index = tar.finish()
+            self._early_sync.wait()
             self._store.folder.publish(file, shard_name(stem))
             self._files.close()
             self._store.write_index(stem, index, digest)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -37,14 +38,22 @@ class Parquet(Table):
 
 
 def _cells(path: Path, only: Collection[str] | None) -> Iterator[dict[str, Any]]:
-    with _opened(path) as file:
-        for number in range(file.num_row_groups):
-            group = file.metadata.row_group(number)
-            n_rows = min(_MOST_BATCH_ROWS, 1 + _BATCH_BYTES * group.num_rows // max(1, group.total_byte_size))
-            for batch in file.iter_batches(n_rows, [number], only and list(only), use_threads=False):
-                names = batch.schema.names
-                for values in zip(*map(_values, batch.columns), strict=True):
-                    yield dict(zip(names, values, strict=True))
+    """Another thread reads the next batch while the rows of this one are used."""
+    with _opened(path) as file, ThreadPoolExecutor(1) as reader:
+        batches = _batches(file, only)
+        coming = reader.submit(next, batches, None)
+        while (batch := coming.result()) is not None:
+            coming = reader.submit(next, batches, None)
+            names = batch.schema.names
+            for values in zip(*map(_values, batch.columns), strict=True):
+                yield dict(zip(names, values, strict=True))
+
+
+def _batches(file: parquet.ParquetFile, only: Collection[str] | None) -> Iterator[pa.RecordBatch]:
+    for number in range(file.num_row_groups):
+        group = file.metadata.row_group(number)
+        n_rows = min(_MOST_BATCH_ROWS, 1 + _BATCH_BYTES * group.num_rows // max(1, group.total_byte_size))
+        yield from file.iter_batches(n_rows, [number], only and list(only), use_threads=False)
 
 
 def _values(column: pa.Array) -> list[Any]:
