@@ -76,7 +76,7 @@ def test_a_table_by_itself_is_packed_with_a_warning(tmp_path):
 
 
 def test_a_file_that_is_only_called_metadata_is_packed_as_it_is(tmp_path):
-    files = {"a.jpg": b"", "metadata.csv": b"LJ001|He said \"no\xe9\nLJ002|one|two\n", "b/metadata.jsonl": b"[1,\n2]"}
+    files = {"a.jpg": b"", "metadata.csv": b'LJ001|He said "no\xe9\nLJ002|one|two\n', "b/metadata.jsonl": b"[1,\n2]"}
     assert "pack table" in pack(tmp_path, files).stderr
     assert members_in(tmp_path / "out") == files
 

@@ -78,7 +78,8 @@ def test_other_columns_become_valid_json(tmp_path):
         "at": pa.array([1_700_000_000_000_000_001], pa.timestamp("ns")),
         "kind": pa.array(["cat"]).dictionary_encode(),
         "views": [[JPEG, PNG]],
-        "left/right": [{"mask": PNG, "area": 2}],
+        "left/right": [{"mask": PNG, "area": 2, "holes": []}],
+        "half": np.array([0.5], np.float16),
     }
     command("pack", "table", write_parquet(tmp_path / "t.parquet", columns), tmp_path / "out")
     assert {name.partition(".")[2]: value for name, value in members_in(tmp_path / "out").items()} == {
@@ -86,7 +87,8 @@ def test_other_columns_become_valid_json(tmp_path):
         "json": {
             **{"hash": 2**64 - 1, "scores": [0.1, None, None], "box": {"x": 1, "names": ["a"]}, "price": "1.10"},
             **{"day": "2024-03-01", "at": "2023-11-14 22:13:20.000000001", "kind": "cat"},
-            "left/right": {"mask": None, "area": 2},
+            "left/right": {"mask": None, "area": 2, "holes": []},
+            "half": 0.5,
         },
     }
 

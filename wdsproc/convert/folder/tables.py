@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from wdsproc.convert.files import extension_of
 from wdsproc.convert.folder.listing import Listing
 from wdsproc.convert.table.base import Table, json_of
 from wdsproc.convert.table.sources import format_of, open_table
@@ -14,6 +15,7 @@ from wdsproc.format.tar.grouping import skip_reason
 from wdsproc.terminal import warn
 
 _FILE_COLUMN = "file_name"  # As in Hugging Face's image and audio folders.
+_HEAD_BYTES = 1 << 16
 _HUB_NAME = re.compile(r"-[0-9]{5}-of-[0-9]{5}[^/]*\.parquet$")
 
 
@@ -29,17 +31,35 @@ def take_metadata(listing: Listing) -> Metadata:
     tables: list[tuple[str, Table]] = []
     for key in [key for key in listing.members if posixpath.basename(key).lower() == "metadata"]:
         for name, path in list(listing.members[key]):
-            if format_of(f"_.{name}") and "." not in name.removesuffix(".gz"):
-                table = open_table([Path(path)], text_columns=[_FILE_COLUMN])
-                if _FILE_COLUMN in table.columns.get(Path(path), []):
-                    tables.append((posixpath.dirname(key), table))
-                    listing.members[key].remove((name, path))
+            if format_of(path) and name == extension_of(path) and (table := _metadata_table(Path(path))):
+                tables.append((posixpath.dirname(key), table))
+                listing.members[key].remove((name, path))
         if not listing.members[key]:
             del listing.members[key]
     metadata = Metadata(is_found=bool(tables))
     for folder, table in tables:
         _read_rows(table, folder, listing, metadata)
     return metadata
+
+
+def _metadata_table(path: Path) -> Table | None:
+    """Other datasets also have files of this name. Those are packed like any file."""
+    try:
+        table = open_table([path], text_columns=[_FILE_COLUMN])
+    except UsageError as error:
+        with path.open("rb") as file:
+            if _FILE_COLUMN.encode() in file.read(_HEAD_BYTES):
+                raise
+        warn(f"warning: passing over the metadata: {error}")
+        return None
+    if _FILE_COLUMN not in table.columns.get(path, []):
+        return None
+    if table.embedded:
+        raise UsageError(
+            f"{path} holds files in the column '{next(iter(table.embedded))}'. "
+            f"Use: wdsproc pack table {path} OUT --files {_FILE_COLUMN}"
+        )
+    return table
 
 
 def _read_rows(table: Table, folder: str, listing: Listing, metadata: Metadata) -> None:

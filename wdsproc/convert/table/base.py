@@ -44,8 +44,9 @@ class Table(ABC):
 def text_lines(path: Path, newline: str) -> Iterator[str]:
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     try:
-        with opener(path, "rt", encoding="utf-8-sig", newline=newline) as file:
-            yield from file
+        with opener(path, "rt", encoding="utf-8", newline=newline) as file:
+            for line in file:
+                yield line.removeprefix("\ufeff")  # Files that were joined with `cat` have several byte-order marks.
     except UnicodeDecodeError:
         raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8, which a spreadsheet calls CSV UTF-8") from None
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:

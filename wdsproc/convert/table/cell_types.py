@@ -19,11 +19,12 @@ class ColumnType:
     n_cells: int = 0  # Those that are not blank.
     n_truths: int = 0
     n_numbers: int = 0
-    n_not_finite: int = 0
     n_like_numbers: int = 0  # Such as 1,234.50 or 12%.
     has_fractions: bool = False
     marks: set[str] = field(default_factory=set)  # The decimal marks that occur: point, comma or both.
     has_sure_mark: bool = False  # Some mark cannot be a thousands separator.
+    has_commas: bool = False  # Some cell looks like a number with a decimal comma, whether or not it is read as one.
+    trusts_points: bool = True  # 1.234 is less than two. The table decides this, once it has seen every cell.
     first_marked: str = ""  # These two name a cell and its place.
     first_text: str = ""
 
@@ -32,25 +33,25 @@ class ColumnType:
             return
         self.n_cells += 1
         number = _NUMBER.fullmatch(cell)
-        if number and not (separator == "," and "," in cell) and _fits(cell, number):
+        has_comma = number is not None and "," in cell
+        self.has_commas |= has_comma and not _MAY_BE_THOUSANDS.fullmatch(cell)
+        # Without semicolons, 3,7 may as well be a list of two labels.
+        if number and (separator == ";" or not has_comma) and _fits(cell, number):
             self.n_numbers += 1
             self.has_fractions |= number.lastgroup is not None
             if number["fraction"]:
-                self.marks.add(mark := number["fraction"][0])
+                self.marks.add(number["fraction"][0])
                 self.first_marked = self.first_marked or f"'{cell}' in {place}"
-                # Spreadsheets write semicolons in the countries where 1.234 may be more than a thousand.
-                is_usual = mark == "." and separator != ";"
-                self.has_sure_mark = self.has_sure_mark or is_usual or not _MAY_BE_THOUSANDS.fullmatch(cell)
-        elif cell.lower() in _NOT_FINITE:
-            self.n_not_finite += 1
-        else:
+                self.has_sure_mark = self.has_sure_mark or not _MAY_BE_THOUSANDS.fullmatch(cell)
+        elif cell.lower() not in _NOT_FINITE:
             self.n_truths += cell.lower() in _TRUTHS
             self.n_like_numbers += _LOOKS_LIKE_NUMBER.fullmatch(cell) is not None
             self.first_text = self.first_text or f"'{cell[:40]}' in {place}"
 
     @property
     def is_numeric(self) -> bool:
-        are_marks_decimal = not self.marks or (len(self.marks) == 1 and self.has_sure_mark)
+        is_sure = self.has_sure_mark or (self.trusts_points and "." in self.marks)
+        are_marks_decimal = not self.marks or (len(self.marks) == 1 and is_sure)
         return self.n_numbers > 0 and not self.first_text and are_marks_decimal
 
     @property
@@ -63,7 +64,7 @@ class ColumnType:
     def reader(self) -> Callable[[str], Any]:
         """From a cell that is not blank to its value."""
         if self.is_numeric:
-            return _as_float if self.has_fractions or self.n_not_finite else int
+            return _as_float if self.has_fractions else _as_integer
         if self.n_truths == self.n_cells:
             return lambda cell: _TRUTHS[cell.strip().lower()]
         return str
@@ -71,6 +72,11 @@ class ColumnType:
 
 def _fits(cell: str, number: re.Match[str]) -> bool:
     return math.isfinite(_as_float(cell)) if number.lastgroup else abs(int(cell)) < 1 << 63
+
+
+def _as_integer(cell: str) -> int | None:
+    """One `nan` must not turn a column into floats, which would round its long integers."""
+    return None if cell.strip().lower() in _NOT_FINITE else int(cell)
 
 
 def _as_float(cell: str) -> float:

@@ -8,15 +8,18 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 
 from wdsproc.convert.table.base import Row, Table, text_lines
 from wdsproc.convert.table.cell_types import ColumnType
 from wdsproc.errors import UsageError
+from wdsproc.terminal import count
 
 _SEPARATORS = ",;\t|"
 _STATED_SEPARATOR = re.compile(r"sep=(.)\s*")  # A first line that Excel reads and some programs write.
+_LOOKS_LIKE_VALUE = re.compile(r"^-?[0-9.,]+$|://|\.(?:jpe?g|png|webp|mp[34]|wav|flac)$", re.IGNORECASE)
+_LINES_THAT_SHOW_SEPARATOR = 20
 _MOST_CHARACTERS_IN_CELL = 1 << 26
 _FIRST_COLUMN = "index"  # pandas and R write their row names without a heading.
 
@@ -84,8 +87,8 @@ class _File:
     def _misfit(self, number: int, cells: list[str], header_line: int, names: list[str]) -> UsageError:
         named = [name for name in names if name]
         return UsageError(
-            f"{self.path}, line {number} has {len(cells)} cells, which do not fit the columns that line {header_line} "
-            f"names: {', '.join(named)[:200]}. The first row must name every column, with no title above it, "
+            f"{self.path}, line {number} has {count(len(cells), 'cell')}, and line {header_line} names these columns: "
+            f"{', '.join(named)[:200]}. The first row must name every column, with no title above it, "
             f"and a cell that holds {self.separator!r} or a line break needs quotes around it"
         )
 
@@ -104,12 +107,22 @@ class Delimited(Table):
                 place = f"{file.path}, line {number}"
                 for name, cell in cells.items():
                     types[name].see(cell, place, file.separator)
+        # Semicolons and decimal commas come from the countries where 1.234 may be more than a thousand.
+        if any(file.separator == ";" for file in self._files) or any(found.has_commas for found in types.values()):
+            for found in types.values():
+                found.trusts_points = False
         self._readers = {name: str if name in text_columns else found.reader() for name, found in types.items()}
         self.notes = [
             f"the column '{name}' stays text, because of {found.obstacle}. Write numbers as 1234.5, or leave them out"
             for name, found in types.items()
             if found.obstacle and name not in text_columns
         ]
+        self.notes += (
+            f"the first row of {path} is taken for its header, although '{value}' looks like a value. "
+            "If that row is a sample, put the columns' names above it"
+            for path, names in self.columns.items()
+            if (value := next(filter(_LOOKS_LIKE_VALUE.search, names), None))
+        )
 
     def rows(self, only: Collection[str] | None = None) -> Iterator[Row]:
         readers = self._readers
@@ -131,8 +144,11 @@ def _lines(path: Path) -> tuple[str, Iterator[str]]:
 def _recognised(path: Path) -> _File:
     """The separator is the commonest one in the header, whatever the file is called."""
     stated, lines = _lines(path)
-    header = re.sub(r'"[^"]*"', "x", next((line for line in lines if line.strip()), ""))
+    head = "".join(islice(filter(str.strip, lines), _LINES_THAT_SHOW_SEPARATOR))
+    header, *below = re.sub(r'"[^"]*"', "x", head).splitlines() or [""]
     usual = "," if ".csv" in path.name.lower() else "\t"
+    # A title has no separator. Then the rows below decide, or each would pass for a single cell.
+    usual = next((it for it in "\t;" if sum(it in line for line in below) > max(1, len(below) / 2)), usual)
     separator = stated or ("\t" if "\t" in header else max(usual + _SEPARATORS, key=header.count))
     file = _File(path, separator, has_padding=f"{separator} " in header)
     if separator == "\t":

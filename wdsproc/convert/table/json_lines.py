@@ -20,7 +20,7 @@ class JsonLines(Table):
     def rows(self, only: Collection[str] | None = None) -> Iterator[Row]:
         for path in self.paths:
             for number, line in enumerate(text_lines(path, newline="\n"), 1):
-                if line.isspace():
+                if not line.strip():
                     continue
                 try:
                     cells = json.loads(line)

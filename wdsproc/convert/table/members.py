@@ -86,7 +86,8 @@ class RowPacker:
             return path
         if isinstance(value, list | tuple):
             items = [self._take(f"{name}_{number:04d}", item, is_path, row) for number, item in enumerate(value)]
-            return items if any(item is not None for item in items) else None
+            held_only_files = _is_blank(items) and not _is_blank(value)
+            return None if held_only_files else items
         if not is_path and isinstance(value, dict):
             return {inner: self._take(f"{name}_{_field_name(inner)}", it, False, row) for inner, it in value.items()}
         if is_path and isinstance(value, str):
@@ -121,6 +122,10 @@ class RowPacker:
                 "Paths start at --root and must stay under it, also where they follow a link"
             )
         return path
+
+
+def _is_blank(items: Sequence[object]) -> bool:
+    return all(item is None for item in items)
 
 
 @lru_cache(maxsize=1024)
