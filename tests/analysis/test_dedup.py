@@ -107,8 +107,14 @@ def test_an_interrupted_rerun_is_unfinished_until_the_next_one(tmp_path, monkeyp
 def test_untidy_shards(tmp_path):
     large = np.random.default_rng(0).bytes(3 << 20)
     members = {
-        **{"a.f_0.bin": b"ab", "b.f_0.bin": b"a", "a.f_1.bin": b"c", "b.f_1.bin": b"bc"},
-        **{"lacks.txt": b"", "also lacks.txt": b"", "large.f_0.bin": large, "é/" + "x" * 120 + ".f_0.bin": b""},
+        "a.f_0.bin": b"ab",
+        "b.f_0.bin": b"a",
+        "a.f_1.bin": b"c",
+        "b.f_1.bin": b"bc",
+        "lacks.txt": b"",
+        "also lacks.txt": b"",
+        "large.f_0.bin": large,
+        "é/" + "x" * 120 + ".f_0.bin": b"",
     }
     write_tar(tmp_path / "raw/0.tar.gz", members, "w:gz")
     others = {"a.f_0.bin": large[:-1] + b"?", "b.f_0.bin": large, "c.f_1.bin": b"c", "c.f_0.bin": b"ab"}

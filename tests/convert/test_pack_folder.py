@@ -17,8 +17,13 @@ def test_classes_are_numbered_in_sorted_order(tmp_path):
     assert "in no class folder: 1" in pack(tmp_path, files, "--labels").stdout
     assert info_in(tmp_path / "out")["classes"] == ["Zebra", "dog", "train"]
     assert members_in(tmp_path / "out") == {
-        **{"dog/1.jpg": b"d", "dog/1.txt": b"woof", "dog/1.cls": b"1", "train/1.jpg": b"t", "train/1.cls": b"2"},
-        **{"Zebra/far/1.jpg": b"z", "Zebra/far/1.cls": b"0"},
+        "dog/1.jpg": b"d",
+        "dog/1.txt": b"woof",
+        "dog/1.cls": b"1",
+        "train/1.jpg": b"t",
+        "train/1.cls": b"2",
+        "Zebra/far/1.jpg": b"z",
+        "Zebra/far/1.cls": b"0",
     }
     assert [it["y"] for it in wdsproc.ShardDataset(tmp_path / "out", fields={"y": "cls"})] == [1, 2, 0]
 

@@ -50,11 +50,16 @@ def test_embedded_files_keep_their_bytes(tmp_path):
     shown = command("pack", "table", table, out, "--max-samples", 3).stdout
     assert "4 samples in 2 shards" in shown and "image.png (in 2)" in shown
     assert members_in(out) == {
-        **{"000000000.image.jpg": JPEG, "000000000.audio.wav": wav(), "000000000.json": {"text": "a"}},
-        **{"000000001.image.png": PNG, "000000001.audio.sph": b"?" * 50},
+        "000000000.image.jpg": JPEG,
+        "000000000.audio.wav": wav(),
+        "000000000.json": {"text": "a"},
+        "000000001.image.png": PNG,
+        "000000001.audio.sph": b"?" * 50,
         "000000001.json": {"image": "misnamed.jpg", "audio": "speech.SPH", "text": "é"},
-        **{"000000002.audio.bin": b"?" * 50, "000000002.json": {"text": None}},
-        **{"000000003.image.png": PNG, "000000003.json": {"image": "beside.png", "text": "007"}},
+        "000000002.audio.bin": b"?" * 50,
+        "000000002.json": {"text": None},
+        "000000003.image.png": PNG,
+        "000000003.json": {"image": "beside.png", "text": "007"},
     }
     assert "OK: 2 shards" in command("verify", out).stdout
     sample = wdsproc.ShardDataset(out, fields={"image": "image.jpg;image.png", "text": "json:text"})[1]
@@ -83,10 +88,17 @@ def test_other_columns_become_valid_json(tmp_path):
     }
     command("pack", "table", write_parquet(tmp_path / "t.parquet", columns), tmp_path / "out")
     assert {name.partition(".")[2]: value for name, value in members_in(tmp_path / "out").items()} == {
-        **{"views_0000.jpg": JPEG, "views_0001.png": PNG, "left_right_mask.png": PNG},
+        "views_0000.jpg": JPEG,
+        "views_0001.png": PNG,
+        "left_right_mask.png": PNG,
         "json": {
-            **{"hash": 2**64 - 1, "scores": [0.1, None, None], "box": {"x": 1, "names": ["a"]}, "price": "1.10"},
-            **{"day": "2024-03-01", "at": "2023-11-14 22:13:20.000000001", "kind": "cat"},
+            "hash": 2**64 - 1,
+            "scores": [0.1, None, None],
+            "box": {"x": 1, "names": ["a"]},
+            "price": "1.10",
+            "day": "2024-03-01",
+            "at": "2023-11-14 22:13:20.000000001",
+            "kind": "cat",
             "left/right": {"mask": None, "area": 2, "holes": []},
             "half": 0.5,
         },
@@ -96,7 +108,9 @@ def test_other_columns_become_valid_json(tmp_path):
 def test_every_format_gives_the_same_shards(tmp_path):
     rows = [{"id": "007", "path": "a.JPEG", "n": 1, "x": 0.5}, {"id": "a.b", "path": "sub/b", "n": None, "x": 2.0}]
     files = {
-        **{"a.JPEG": JPEG, "sub/b": PNG, "t.jsonl": "".join(json.dumps(row) + "\n" for row in rows)},
+        "a.JPEG": JPEG,
+        "sub/b": PNG,
+        "t.jsonl": "".join(json.dumps(row) + "\n" for row in rows),
         "t.csv": "id,path,n,x\n007,a.JPEG,1,0.5\na.b,sub/b,,2\n",
         "t.tsv": "id\tpath\tn\tx\n007\ta.JPEG\t1\t0.5\na.b\tsub/b\t\t2\n",
     }
