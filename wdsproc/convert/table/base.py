@@ -9,9 +9,17 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from wdsproc.errors import UsageError
 
-_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=str)
+
+def _as_plain_value(value: object) -> object:
+    """For what JSON cannot hold. Older versions of pyarrow give a float16 as NumPy's type."""
+    return _finite(float(value)) if isinstance(value, np.floating) else str(value)
+
+
+_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=_as_plain_value)
 
 
 class Row(NamedTuple):
