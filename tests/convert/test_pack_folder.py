@@ -73,6 +73,12 @@ def test_metadata_leaves_a_samples_own_json_alone(tmp_path):
     assert members_in(tmp_path / "out") == expected
 
 
+def test_metadata_that_holds_files_is_a_case_for_pack_table(tmp_path):
+    write_files(tmp_path / "in", {"a.jpg": ""})
+    parquet.write_table(pa.table({"file_name": ["a.jpg"], "mask": [b"\x89PNG"]}), tmp_path / "in/metadata.parquet")
+    assert "wdsproc pack table" in refusal("pack", "folder", tmp_path / "in", tmp_path / "out")
+
+
 def test_a_table_by_itself_is_packed_with_a_warning(tmp_path):
     files = {"a.jpg": b"", "a.csv": b"x\n1\n", "metadata.csv": b"image,text\na.jpg,hi\n"}
     warning = pack(tmp_path, files).stderr

@@ -2,10 +2,12 @@
 
 import datetime
 import decimal
+import errno
 import io
 import json
 import subprocess
 import sys
+import threading
 import wave
 
 import numpy as np
@@ -165,6 +167,25 @@ def test_the_splits_of_a_folder_stay_apart(tmp_path):
     assert len(members_in(tmp_path / "merged")) == 3
     write_parquet(tmp_path / "hub/notes.parquet", {"n": [3]})
     assert "Name the files that belong together" in refusal("pack", "table", tmp_path / "hub", tmp_path / "other")
+
+
+def test_tables_with_other_columns_give_a_warning(tmp_path):
+    write_files(tmp_path / "in", {"captions.csv": "id,text\n1,a\n", "labels.csv": "id,label\n1,2\n"})
+    assert "has the column 'label'" in command("pack", "table", tmp_path / "in", tmp_path / "out").stderr
+    assert list(members_in(tmp_path / "out").values()) == [{"id": 1, "text": "a"}, {"id": 1, "label": 2}]
+
+
+def test_a_disk_error_that_only_the_early_sync_sees_stops_the_packing(tmp_path, monkeypatch):
+    def fsync(_):
+        if threading.current_thread() is not own_thread:
+            raise OSError(errno.EIO, "Input/output error")
+
+    own_thread = threading.current_thread()
+    table = write_parquet(tmp_path / "t.parquet", {"x": [bytes(17 << 20)]})
+    monkeypatch.setattr("os.fsync", fsync)
+    with pytest.raises(OSError, match="Input/output error"):
+        command("pack", "table", table, tmp_path / "out")
+    assert not info_in(tmp_path / "out")["complete"] and not list((tmp_path / "out").rglob("*.t[am][rp]"))
 
 
 @pytest.mark.parametrize(

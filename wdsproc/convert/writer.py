@@ -38,6 +38,7 @@ class DatasetWriter:
         self._store, self._limits, self._files = store, limits, files
         self._shards: list[dict[str, Any]] = []
         self._open: tuple[PendingFile, TarWriter] | None = None
+        self._early_sync: EarlySync  # Of the open shard.
 
     @property
     def temporary_folder(self) -> Path:

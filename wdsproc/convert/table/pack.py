@@ -57,7 +57,20 @@ def _checked_table(paths: Sequence[Path], options: TableOptions) -> Table:
         check_keys(table, options.key)
     for note in table.notes:
         warn(f"warning: {note}")
+    _warn_of_unlike_files(table)
     return table
+
+
+def _warn_of_unlike_files(table: Table) -> None:
+    """A folder may hold several unrelated tables, such as the configurations of a Hugging Face dataset."""
+    (first, columns), *others = table.columns.items()
+    for path, found in others:
+        if unshared := sorted(set(columns) ^ set(found)):
+            warn(
+                f"warning: only one of {first} and {path} has the column '{unshared[0]}'. "
+                "Their rows are packed one after the other, and not joined"
+            )
+            return
 
 
 def _pack(table: Table, folder: Path, limits: ShardLimits, options: TableOptions) -> PackReport:
