@@ -56,25 +56,29 @@ def exact_dedup(folder: Path) -> None:
 
 
 def near_dedup(folder: Path) -> None:
+    find_planted_pairs(folder, "without structure", _without_structure)
+    find_planted_pairs(folder, "in uneven topics", _in_topics)
+
+
+def find_planted_pairs(folder: Path, title: str, draw: Callable[[np.random.Generator], Iterator[np.ndarray]]) -> None:
     from wdsproc.format.samples.arrays import encode_npy
     from wdsproc.viewer.overview import overview
 
-    for title, draw in (("without structure", _without_structure), ("in uneven topics", _in_topics)):
-        random = np.random.default_rng(0)
-        vectors = np.concatenate(list(draw(random)))
-        pairs = np.sort(random.choice(N_SAMPLES, (N_SAMPLES // 50, 2), replace=False))
-        vectors[pairs[:, 1]] = _at_cosine(vectors[pairs[:, 0]].astype(np.float32), random)
-        write_samples(folder / "raw", ({"e.npy": encode_npy(vector)} for vector in vectors), PER_SHARD)
-        del vectors
-        arguments = "dedup", folder / "raw", folder / "out", "--from", "e.npy", "--threshold", THRESHOLD
-        spent = on_cores(2, partial(cost, *arguments, "--scratch", folder))
-        removed = {(int(it["repeats_key"]), int(it["key"])) for it in overview(folder / "out", 0, None)["removed"]}
-        n_found = len(removed & set(map(tuple, pairs.tolist())))
-        figures = f"{spent}, {n_found / len(pairs):.2%} of pairs, {len(removed) - n_found} others"
-        is_met = spent.seconds < 600 and spent.megabytes < 4000 and n_found >= 0.98 * len(pairs)
-        report(f"near dedup, {N_SAMPLES:,} {title}", figures, "600 s, 4 GB, 98%", is_met)
-        for name in ("raw", "out"):
-            shutil.rmtree(folder / name)
+    random = np.random.default_rng(0)
+    vectors = np.concatenate(list(draw(random)))
+    pairs = np.sort(random.choice(N_SAMPLES, (N_SAMPLES // 50, 2), replace=False))
+    vectors[pairs[:, 1]] = _at_cosine(vectors[pairs[:, 0]].astype(np.float32), random)
+    write_samples(folder / "raw", ({"e.npy": encode_npy(vector)} for vector in vectors), PER_SHARD)
+    del vectors
+    arguments = "dedup", folder / "raw", folder / "out", "--from", "e.npy", "--threshold", THRESHOLD
+    spent = on_cores(2, partial(cost, *arguments, "--scratch", folder))
+    removed = {(int(it["repeats_key"]), int(it["key"])) for it in overview(folder / "out", 0, None)["removed"]}
+    n_found = len(removed & set(map(tuple, pairs.tolist())))
+    figures = f"{spent}, {n_found / len(pairs):.2%} of pairs, {len(removed) - n_found} others"
+    is_met = spent.seconds < 600 and spent.megabytes < 4000 and n_found >= 0.98 * len(pairs)
+    report(f"near dedup, {N_SAMPLES:,} {title}", figures, "600 s, 4 GB, 98%", is_met)
+    for name in ("raw", "out"):
+        shutil.rmtree(folder / name)
 
 
 def _without_structure(random: np.random.Generator) -> Iterator[np.ndarray]:
