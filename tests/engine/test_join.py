@@ -8,6 +8,8 @@ import pytest
 import wdsproc
 from helpers import cli, counting, numbered, snapshot, write_numbered, write_tar
 from wdsproc import RunFailed, UsageError
+from wdsproc.analysis.dedup.command import DedupOptions, dedup
+from wdsproc.format.samples.selectors import Selector
 
 pytestmark = pytest.mark.usefixtures("worker_in_process")
 
@@ -103,3 +105,24 @@ def test_a_damaged_add_on_fails_its_shard(job):
     shard.write_bytes(shard.read_bytes().replace(np.float32(2).tobytes(), np.float32(9).tobytes()))
     with pytest.raises(RunFailed, match="not the file that"):
         job.write({}, join=["weight"]).run()
+
+
+def test_a_run_skips_duplicates_and_refuses_shards_that_dedup_has_not_seen(job):
+    write_tar(job.raw / "s0.tar", numbered([0, 1]) | {"0002.x.npy": numbered([1])["0001.x.npy"]})
+    write_tar(job.raw / "s1.tar", numbered([0]))
+    add_on(job, "weight", weights(job))
+    dedup(job.folder / "weight", job.folder / "unique", Selector("weight.npy"), DedupOptions())
+    job.write({"new": counting("Scale", "weight.npy", tag="new")}, join=["weight", "unique"]).run()
+    assert job.arrays() == {"0000": 0, "0001": 2}
+    assert len(wdsproc.ShardDataset(job.raw, join=[job.folder / "weight", job.folder / "unique"])) == 2
+
+    dedup(job.raw, job.folder / "unique", Selector("x.npy"), DedupOptions())
+    write_tar(job.raw / "s1.tar", numbered([7]))
+    with pytest.raises(RunFailed, match="made from other data"):
+        job.write({}, join=["unique"]).run()
+    with pytest.raises(UsageError, match="made from other data"):
+        len(wdsproc.ShardDataset(job.raw, join=[job.folder / "unique"]))
+    write_tar(job.raw / "s2.tar", numbered([8]))
+    for opening in (job.run, lambda: wdsproc.ShardDataset(job.raw, join=[job.folder / "unique"])):
+        with pytest.raises(UsageError, match="made without the shards s2"):
+            opening()

@@ -17,11 +17,11 @@ class OpenAddOns:
     """`files` closes them."""
 
     def __init__(self, add_ons: Sequence[AddOnShard], scratch: Path | None, files: ExitStack) -> None:
-        self._add_ons = [add_on for add_on in add_ons if add_on.location]
-        self._lacks_shard = len(self._add_ons) < len(add_ons)
+        self._add_ons = add_ons
         self._opened: list[tuple[OpenShard, ShardIndex]] = []
-        for add_on in self._add_ons:
-            assert add_on.location
+        for add_on in add_ons:
+            if add_on.location is None:
+                continue
             with error_context(add_on.location):
                 file = files.enter_context(OpenShard(add_on.location, scratch))
                 self._opened.append((file, file.scan()))
@@ -34,8 +34,8 @@ class OpenAddOns:
 
     def check_origin(self, input_digest: str) -> None:
         for add_on in self._add_ons:
-            if add_on.input_digest != input_digest:
-                raise ShardError(other_origin(add_on.location, "this shard"))
+            if add_on.input_digest not in ("", input_digest):
+                raise ShardError(other_origin(add_on.location or "in `join`", "this shard"))
 
     def check_unchanged(self) -> None:
         for file, _ in self._opened:
@@ -48,7 +48,7 @@ class OpenAddOns:
             if sample.key not in index.position_of:
                 return None
             sample = sample.overlaid(index.sample(index.position_of[sample.key], file.source))
-        return None if self._lacks_shard else sample
+        return sample if len(self._opened) == len(self._add_ons) else None
 
     def read_by(self, steps: Sequence[ResolvedStep]) -> dict[str, list[str]]:
         """By step, the digests of the add-on shards that its values depend on, also through the steps that it reads."""
@@ -56,8 +56,8 @@ class OpenAddOns:
         for step in steps:
             selectors = step.step.selectors if self._opened else []
             own = [
-                add_on.digest
-                for add_on, (_, index) in zip(self._add_ons, self._opened, strict=True)
+                file.digest()
+                for file, index in self._opened
                 if any(selector.positions(layout) for selector in selectors for layout in index.layouts)
             ]
             digests[step.name] = list(dict.fromkeys(own + [it for name in step.reads for it in digests[name]]))

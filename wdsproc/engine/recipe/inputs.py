@@ -1,10 +1,10 @@
 """What a split reads: its shards, and those of the add-ons that `join` names."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from wdsproc.engine.recipe.recipe import Recipe, Split
 from wdsproc.errors import UsageError, name_some
-from wdsproc.format.dataset.add_ons import check_add_ons, name_of, other_origin
+from wdsproc.format.dataset.add_ons import check_add_ons, compared_by_dedup, name_of, other_origin
 from wdsproc.format.dataset.dataset import Dataset, open_dataset
 from wdsproc.format.dataset.discovery import ShardLocation
 from wdsproc.format.dataset.info import Info
@@ -19,7 +19,7 @@ class AddOnShard:
 
     location: ShardLocation | None  # None if it has no such shard, and so none of the samples.
     digest: str = ""
-    input_digest: str = ""  # That of the input shard which it fits.
+    input_digest: str = ""  # That of the input shard which it fits, if that is known.
 
 
 @dataclass
@@ -52,30 +52,38 @@ def open_input(split: Split, recipe: Recipe) -> Input:
     if any(public(split.output) in map(public, add_on.infos) for add_on in add_ons):
         raise UsageError(f"the output folder {split.output} is an add-on that `join` names. Name another")
     check_add_ons(dataset, add_ons)
-    paired = zip(*(_pair(dataset, add_on) for add_on in add_ons), strict=True)
-    add_on_shards = dict(zip((shard.stem for shard in dataset.shards), paired, strict=False))
+    offers = [_offers(dataset, add_on) for add_on in add_ons]
+    paired = {
+        shard.stem: _paired(dataset, shard, [it[shard.stem] for it in offers]) for shard in dataset.shards if offers
+    }
     add_on_infos = [info for add_on in add_ons for info in add_on.infos.values()]
-    return Input(dataset.shards, dataset.infos, dataset.missing, add_on_shards, add_on_infos)
+    return Input(dataset.shards, dataset.infos, dataset.missing, paired, add_on_infos)
 
 
-def _pair(dataset: Dataset, add_on: Dataset) -> list[AddOnShard]:
-    by_stem = {shard.stem: shard for shard in add_on.shards}
-    if lacking := [shard.stem for shard in dataset.shards if shard.stem not in by_stem]:
+def _offers(dataset: Dataset, add_on: Dataset) -> dict[str, AddOnShard]:
+    """By stem. `input_digest` is what the add-on itself says that it was made from."""
+    offers = {stem: AddOnShard(None, "", digest) for stem, digest in compared_by_dedup(add_on).items()}
+    for shard in add_on.shards:
+        listing = add_on.listing(shard)
+        assert listing is not None
+        offers[shard.stem] = AddOnShard(shard, listing["xxh3_128"], listing["source_xxh3_128"])
+    if lacking := [shard.stem for shard in dataset.shards if shard.stem not in offers]:
         warn(
             f"warning: the add-on {name_of(add_on)} lacks {count(len(lacking), 'shard')}, whose samples are all "
             f"filtered: {name_some(lacking)}. If it is older than they are, make it again"
         )
-    paired = []
-    for shard in dataset.shards:
-        if shard.stem not in by_stem:
-            paired.append(AddOnShard(None))
-            continue
-        location, own = by_stem[shard.stem], dataset.listing(shard)
-        listing = add_on.listing(location)
-        assert listing is not None
-        origin = listing["source_xxh3_128"]
-        if own and origin not in (own["xxh3_128"], own["source_xxh3_128"]):
-            raise UsageError(other_origin(location, shard))
-        input_digest = own["xxh3_128"] if own else origin
-        paired.append(AddOnShard(location, listing["xxh3_128"], input_digest))
-    return paired
+    return offers | dict.fromkeys(lacking, AddOnShard(None))
+
+
+def _paired(dataset: Dataset, shard: ShardLocation, offers: list[AddOnShard]) -> tuple[AddOnShard, ...]:
+    """Only a worker, which reads it, can check a shard that no `dataset_info.json` lists."""
+    made_from = {offer.digest: offer.input_digest for offer in offers if offer.location}
+    listing, paired = dataset.listing(shard), []
+    for offer in offers:
+        origin = made_from.get(offer.input_digest, offer.input_digest)
+        if origin and listing:
+            if {offer.input_digest, origin}.isdisjoint([listing["xxh3_128"], listing["source_xxh3_128"]]):
+                raise UsageError(other_origin(offer.location or "in `join`", shard))
+            origin = listing["xxh3_128"]
+        paired.append(replace(offer, input_digest=origin))
+    return tuple(paired)

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from wdsproc.errors import UsageError
+from wdsproc.errors import UsageError, name_some
 from wdsproc.format.dataset.dataset import Dataset
-from wdsproc.format.dataset.info import rival_field
+from wdsproc.format.dataset.info import DEDUP_KEY, declared, rival_field
 from wdsproc.format.storage.addresses import public
 
 
@@ -25,6 +25,26 @@ def check_add_ons(base: Dataset, add_ons: Sequence[Dataset]) -> None:
                 raise UsageError(f"join pairs shards by stem, and more than one is called {repeated[0]}")
         if {shard.stem for shard in base.shards}.isdisjoint(shard.stem for shard in dataset.shards):
             raise UsageError(f"the add-on {name} was made from other data: none of its shards' names is the dataset's")
+    _check_compared(base, add_ons)
+
+
+def compared_by_dedup(add_on: Dataset) -> dict[str, str]:
+    """By stem, the digest of each shard that `dedup` read, even if it left none of its samples."""
+    inputs = (declared(info, DEDUP_KEY).get("inputs", {}) for info in add_on.infos.values())
+    return {stem: digest for of_folder in inputs for stem, digest in of_folder.items()}
+
+
+def _check_compared(base: Dataset, add_ons: Sequence[Dataset]) -> None:
+    """All the samples of a shard that is newer than a `dedup` would pass for duplicates."""
+    stems = {shard.stem for shard in base.shards}
+    for add_on in add_ons:
+        if not compared_by_dedup(add_on):  # It may be what `dedup` read.
+            stems &= {shard.stem for shard in add_on.shards}
+    for add_on in add_ons:
+        if (compared := compared_by_dedup(add_on)) and (new := sorted(stems - compared.keys())):
+            raise UsageError(
+                f"the add-on {name_of(add_on)} was made without the shards {name_some(new)}. Run `wdsproc dedup` again"
+            )
 
 
 def name_of(add_on: Dataset) -> str:
@@ -32,5 +52,5 @@ def name_of(add_on: Dataset) -> str:
 
 
 def other_origin(add_on_shard: object, shard: object) -> str:
-    """An add-on is made from the shard itself, or from the same input as the shard."""
+    """An add-on is made from the shard itself, from the same input as the shard, or from another of its add-ons."""
     return f"the add-on {add_on_shard} was made from other data than {shard}. Make the add-on again from this dataset"

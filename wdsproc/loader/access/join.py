@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from wdsproc.errors import UsageError
-from wdsproc.format.dataset.add_ons import check_add_ons, other_origin
+from wdsproc.format.dataset.add_ons import check_add_ons, compared_by_dedup, other_origin
 from wdsproc.format.dataset.dataset import Dataset
 from wdsproc.format.samples.sample import Sample
 from wdsproc.format.storage.byte_sources import Source, WatchedFile
@@ -22,21 +22,26 @@ class JoinedShard:
     add_ons: list[Shard]
     lacks_add_on: bool = False  # Then none of its samples is whole.
     may_lack_samples: bool = False
+    emptied: tuple[str, ...] = ()  # The digests of the shards in its place of which a `dedup` left nothing.
 
     @property
     def parts(self) -> list[Shard]:
         return [self.base, *self.add_ons]
 
     def check_origin(self, base_digest: str) -> None:
-        for add_on in self.add_ons:
-            if add_on.source_digest not in (base_digest, self.base.source_digest):
-                raise UsageError(other_origin(add_on.location, self.base.location))
+        made_from = {add_on.digest: add_on.source_digest for add_on in self.add_ons}
+        origins = {base_digest, self.base.source_digest} - {None}
+        sources = [(str(add_on.location), add_on.source_digest or "") for add_on in self.add_ons]
+        for name, source in [*sources, *(("in `join`", digest) for digest in self.emptied)]:
+            if origins.isdisjoint([source, made_from.get(source)]):
+                raise UsageError(other_origin(name, self.base.location))
 
     def count(self) -> int:
         """Indexes are read only where the counts leave it open."""
+        if self.add_ons or self.emptied:
+            self.check_origin(self.base.digest)
         if self.lacks_add_on:
             return 0
-        self.check_origin(self.base.digest)
         if len(self.add_ons) == 1 and self.add_ons[0].source_digest == self.base.digest:
             return self.add_ons[0].n_samples
         return len(self.open()) if self.may_lack_samples else self.base.n_samples
@@ -95,10 +100,13 @@ def join_shards(base: Dataset, add_ons: Sequence[Dataset], cache: DiskCache | No
     for dataset in add_ons:
         by_stem = {shard.location.stem: shard for shard in shards_of(dataset, cache)}
         dropped_some = any(info["n_filtered"] or info["n_rejected"] for info in dataset.infos.values())
+        compared = compared_by_dedup(dataset)
         for shard in joined:
             if add_on := by_stem.get(shard.base.location.stem):
                 shard.add_ons.append(add_on)
                 shard.may_lack_samples |= dropped_some
             else:
                 shard.lacks_add_on = True
+                if digest := compared.get(shard.base.location.stem):
+                    shard.emptied += (digest,)
     return joined
