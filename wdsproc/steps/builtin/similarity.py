@@ -36,8 +36,9 @@ class SimilarityStep(Step):
 
         step, known = self.model_copy(), []
         names = [selector.text for selector in self.selectors]
-        step._contents = [contents_of(makers[0] if makers else None) for makers in upstream.made_by_selector]
-        for name, makers in zip(names, upstream.made_by_selector, strict=True):
+        makers_of_each = upstream.made_by_selector or [(), ()]
+        step._contents = [contents_of(makers[0] if makers else None) for makers in makers_of_each]
+        for name, makers in zip(names, makers_of_each, strict=True):
             for maker in makers:
                 if contents_of(maker).kind == "embedding":
                     known.append(maker)

@@ -21,6 +21,7 @@ class UserEncoder(Encoder):
     changes_inputs = True
 
     def __init__(self, call: Callable[..., Any], use: str, precision: str, device: Device) -> None:
+        super().__init__()
         self._call, self._use, self._precision, self._device = call, use, precision, device
         self.constants = _arrived(self._copy(dict(getattr(call, "constants", {}))))
 
