@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+READY_FOR_DIFFUSION := .venv/.installed-diffusion
 READY_TO_TEST := .venv/.installed-test
 WEED := .venv/seaweedfs/bin/weed
 
@@ -10,16 +11,25 @@ export JOB_RECIPE := $(call given,RECIPE)
 export JOB_INPUT := $(call given,INPUT)
 export JOB_OUTPUT := $(call given,OUTPUT)
 export JOB_SHARDS := $(call given,SHARDS)
-unexport RECIPE INPUT OUTPUT SHARDS
+JOB_DEMO := $(call given,DEMO)
+unexport RECIPE INPUT OUTPUT SHARDS DEMO
 
 .PHONY: shards example test test-integration lint bench gpu-check
 
 # make shards [RECIPE=job.yaml [INPUT=...] [OUTPUT=...]] [ARGS="--device cpu"]
-shards: $(READY)
-ifneq ($(JOB_RECIPE),)
+# make shards DEMO=diffusion
+shards: $(READY) $(if $(filter diffusion,$(JOB_DEMO)),$(READY_FOR_DIFFUSION))
+ifneq ($(and $(JOB_DEMO),$(JOB_RECIPE)),)
+	$(error give either DEMO or RECIPE)
+else ifneq ($(JOB_RECIPE),)
 	$(BIN)/wdsproc run "$$JOB_RECIPE" $(if $(JOB_INPUT),--input "$$JOB_INPUT") $(if $(JOB_OUTPUT),--output "$$JOB_OUTPUT") $(ARGS)
 else ifneq ($(JOB_INPUT)$(JOB_OUTPUT),)
 	$(error INPUT and OUTPUT need a RECIPE. `$(BIN)/wdsproc init SHARDS` prints one)
+else ifeq ($(JOB_DEMO),diffusion)
+	PYTHONPATH=tools $(BIN)/python -m demo shards --diffusion
+	$(BIN)/wdsproc run shards/demo-diffusion.yaml $(ARGS)
+else ifneq ($(JOB_DEMO),)
+	$(error the only DEMO is diffusion. Plain `make shards` runs all of the others)
 else
 	PYTHONPATH=tools $(BIN)/python -m demo shards
 	$(BIN)/wdsproc run shards/demo.yaml $(ARGS)
@@ -64,7 +74,11 @@ $(READY): requirements.txt pyproject.toml
 	$(BIN)/pip install --quiet --no-deps --editable .
 	touch $@
 
-$(READY_TO_TEST): requirements-test.txt $(READY)
+$(READY_FOR_DIFFUSION): requirements-diffusion.txt $(READY)
+	$(BIN)/pip install --quiet -r requirements-diffusion.txt
+	touch $@
+
+$(READY_TO_TEST): requirements-test.txt $(READY_FOR_DIFFUSION)
 	$(BIN)/pip install --quiet -r requirements-test.txt
 	touch $@
 
