@@ -23,6 +23,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=60)
     arguments = parser.parse_args()
     torch.manual_seed(0)
+    torch.set_num_threads(1)  # So small a model gains nothing from more.
 
     everything = wdsproc.ShardDataset(arguments.shards, FIELDS)
     dataset = everything.where(arguments.where)

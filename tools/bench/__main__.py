@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from bench import actions, choosing, device, loader, models, motion, photos, remote, run, scale, video
+from bench import actions, choosing, device, diffusion, loader, models, motion, photos, remote, run, scale, video
 
 SUITES = {
     "photos": photos,
@@ -15,6 +15,7 @@ SUITES = {
     "choosing": choosing,
     "remote": remote,
     "models": models,
+    "diffusion": diffusion,
     "motion": motion,
     "actions": actions,
     "video": video,

@@ -57,7 +57,8 @@ class Vae:
 
     def encode(self, clips: torch.Tensor) -> list[torch.Tensor]:
         """From uint8 to the latents' mean, and their log-variance if they have one. They are not scaled yet."""
-        pixels = clips.permute(0, 4, 1, 2, 3).contiguous().float().div_(127.5).sub_(1).to(self._dtype)
+        pixels = clips.permute(0, 4, 1, 2, 3).to(torch.float32, memory_format=torch.contiguous_format)
+        pixels = pixels.div_(127.5).sub_(1).to(self._dtype)
         (encoded,) = self.network.encode(pixels if self.family.has_time_axis else pixels[:, :, 0], return_dict=False)
         moments = [encoded.mean, encoded.logvar] if self.family.has_distribution else [encoded]
         if self.family.has_time_axis and not self.family.takes_video:
