@@ -7,14 +7,17 @@ from wdsproc.steps import BUILT_IN
 from wdsproc.steps.pins import Pins
 
 SIGLIP = "google/siglip-base-patch16-224"
-MODELS = [
-    ("frames", "facebook/dinov2-small"),
-    ("text", "sentence-transformers/sentence-t5-base"),
-    ("frames", SIGLIP),
-    ("text", SIGLIP),
+SDXL_VAE, SD_VAE = "stabilityai/sdxl-vae", "stabilityai/sd-vae-ft-mse"
+STEPS = [
+    {"use": "frames", "model": "facebook/dinov2-small"},
+    {"use": "text", "model": "sentence-transformers/sentence-t5-base"},
+    {"use": "frames", "model": SIGLIP},
+    {"use": "text", "model": SIGLIP},
+    {"use": "vae", "model": SDXL_VAE, "size": 64},
+    {"use": "vae", "model": SD_VAE, "size": 64},
 ]
 
 if __name__ == "__main__":
-    for use, model in MODELS:
-        step = BUILT_IN[use].model_validate({"use": use, "from": "x", "model": model}, context={"folder": Path()})
+    for entry in STEPS:
+        step = BUILT_IN[entry["use"]].model_validate(entry | {"from": "x"}, context={"folder": Path()})
         step.settled(Pins({})).load(Device("cpu"))

@@ -1,17 +1,30 @@
 """What a new user does after `make shards`: the manual's examples, the example loader, and a search."""
 
+import io
 import json
+import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import yaml
-from PIL import Image
+from PIL import Image, ImageOps
 
 import wdsproc
 from bench.data import photos, short_videos
-from helpers import PAGES, blocks, cli, write_tar
+from helpers import PAGES, ROOT, blocks, cli, write_tar
+
+
+@pytest.fixture(scope="module")
+def checkout(checkout):
+    """`make shards DEMO=diffusion` has run there too."""
+    installed = ["READY=", "READY_FOR_DIFFUSION=", f"BIN={Path(sys.executable).parent}"]
+    command = ["make", "-f", ROOT / "Makefile", "shards", "DEMO=diffusion", *installed]
+    subprocess.run(command, cwd=checkout, check=True, env=os.environ | {"MAKEFLAGS": ""})
+    return checkout
 
 
 def test_python_examples(checkout):
@@ -51,3 +64,23 @@ def test_a_paraphrase_finds_its_clip(checkout):
     query = ("--from", "t5.npy", "--text", "a man leaps into the air repeatedly", "--top", 3, "--json")
     found = json.loads(cli("search", checkout / "shards/motion", *query).stdout)
     assert len(found) == 3 and {match["caption"] for match in found} == {"a person jumps up and down"}
+
+
+def test_the_demos_latents_decode_to_its_pictures(checkout):
+    shards = checkout / "shards/diffusion"
+    dataset = wdsproc.ShardDataset(shards, {"z": "vae.npy", "jpg": {"field": "jpg", "as": "bytes"}})
+    codec, errors, shapes = wdsproc.LatentCodec.from_dataset(shards), [], set()
+    for position in range(32):
+        decoded = codec.decode(dataset[position]["z"])
+        original = ImageOps.fit(Image.open(io.BytesIO(dataset[position]["jpg"])), decoded.shape[1::-1])
+        errors.append(np.abs(decoded.astype(int) - np.asarray(original)).mean())
+        shapes.add(decoded.shape)
+    assert np.mean(errors) < 20 and len(shapes) >= 4
+
+
+def test_the_example_denoiser_learns(checkout):
+    command = [sys.executable, "tools/train_denoiser.py", "--steps", "30", "--caption-dropout", "0.5"]
+    printed = subprocess.check_output(command, cwd=checkout, text=True)
+    n_chosen, n_all = map(int, re.search(r"on (\d+) of (\d+) pictures", printed).groups())
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", printed)]
+    assert 0 < n_chosen < n_all and losses[-1] < losses[0] / 2 and re.search(r"[1-8] without caption", printed)

@@ -1,4 +1,4 @@
-"""The own rates of a VAE and of a pipeline's text encoders, in samples per second, on tensors that are on the device."""
+"""A VAE's and a pipeline's text encoders' own rates in samples per second, on tensors that are on the device."""
 
 import json
 from collections.abc import Sequence

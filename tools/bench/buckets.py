@@ -12,6 +12,11 @@ _WIDE = [(576, 448), (640, 384), (704, 320), (768, 320), (832, 256), (896, 256),
 BUCKETS = [(SIDE, SIDE), *_WIDE, *(size[::-1] for size in _WIDE)]  # Width and height.
 
 
+def buckets_around(side: int) -> list[tuple[int, int]]:
+    """The same buckets for another square, where `bucket_step` is an eighth of its side."""
+    return [(width * side // SIDE, height * side // SIDE) for width, height in BUCKETS]
+
+
 def nearest_bucket(width: int, height: int) -> tuple[int, int]:
     return min(BUCKETS, key=lambda bucket: abs(bucket[0] / bucket[1] - width / height))
 

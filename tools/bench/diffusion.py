@@ -11,14 +11,14 @@ from unittest.mock import patch
 import numpy as np
 from PIL import Image, ImageOps
 
-from bench.buckets import BUCKETS, SIDE, bucketed_photos, nearest_bucket, shuffled_photos
+from bench.buckets import BUCKETS, SIDE, bucketed_photos, buckets_around, nearest_bucket, shuffled_photos
 from bench.data import write_samples
 from bench.harness import compare, core_counts, on_cores, rate, report, step_rate
 from wdsproc.engine.launch.devices import Slot
 
 _PHOTOS_PER_SHARD, _SHARDS, _PHOTOS_FOR_SCRIPT = 1000, 3, 200
 _SHARE_OF_HOST = 0.7
-_SHRINKING = 4  # SDXL's VAE takes a CPU about ten seconds for each picture of 512 px, so its buckets are smaller.
+_SMALL_SIDE = 128  # For SDXL's VAE, which takes a CPU about ten seconds for each picture of 512 px.
 
 
 def main(folder: Path) -> None:
@@ -26,7 +26,8 @@ def main(folder: Path) -> None:
     step, n_cores = {"use": "vae", "from": "jpg", "model": free, "buckets": SIDE}, core_counts()[-1]
 
     shards = write_samples(folder / "many", shuffled_photos(_SHARDS * _PHOTOS_PER_SHARD), _PHOTOS_PER_SHARD)
-    with patch.dict(os.environ, Slot("cpu", n_cores).environment()):  # As a worker is started.
+    as_in_worker = Slot("cpu", n_cores).environment()
+    with patch.dict(os.environ, as_in_worker):
         batch_sizes, busy = on_cores(n_cores, partial(_simulate, shards, step, n_cores))
     fullness = np.mean(batch_sizes) / max(batch_sizes)
     figures = f"{fullness:.1%} full, in {len(batch_sizes)} batches of up to {max(batch_sizes)}"
@@ -34,9 +35,11 @@ def main(folder: Path) -> None:
     report(f"a stand-in device at {_SHARE_OF_HOST:.0%} of the host's rate", f"{busy:.1%} busy")
 
     shards = write_samples(folder / "one-each", bucketed_photos()[: len(BUCKETS)], len(BUCKETS))
-    small = step | {"model": sdxl, "buckets": SIDE // _SHRINKING, "bucket_step": 64 // _SHRINKING}
+    small = step | {"model": sdxl, "buckets": _SMALL_SIDE, "bucket_step": _SMALL_SIDE // 8}
     ours = partial(step_rate, shards, small, len(BUCKETS))
-    compare("SDXL's VAE, against the bare model", n_cores, ours, partial(_bare_rate, sdxl), 0.95)
+    # A worker's allocator settings speed up a VAE, so the bare model gets them too.
+    with patch.dict(os.environ, {name: value for name, value in as_in_worker.items() if name.startswith("MALLOC")}):
+        compare("SDXL's VAE, against the bare model", n_cores, ours, partial(_bare_rate, sdxl), 0.95)
 
     shards = write_samples(folder / "few", shuffled_photos(_PHOTOS_FOR_SCRIPT), _PHOTOS_FOR_SCRIPT)
     ours = partial(step_rate, shards, step, _PHOTOS_FOR_SCRIPT)
@@ -88,8 +91,7 @@ def _bare_rate(folder: Path) -> float:
 
     from bench import bare_diffusion
 
-    sizes = [(width // _SHRINKING, height // _SHRINKING) for width, height in BUCKETS]
-    return bare_diffusion.vae(folder, "cpu", torch.float32, sizes, batch_size=1)
+    return bare_diffusion.vae(folder, "cpu", torch.float32, buckets_around(_SMALL_SIDE), batch_size=1)
 
 
 def _script_rate(shards: Path, folder: Path) -> float:

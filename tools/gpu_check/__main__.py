@@ -5,6 +5,7 @@ import os
 import sys
 import tempfile
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -32,5 +33,11 @@ with exit_on_error(), tempfile.TemporaryDirectory(prefix="wdsproc-check-", dir=a
     material = Material(Path(folder), device, arguments.tiny, arguments.compile)
     is_right = values.check(material)
     speed.measure(material)
+    if find_spec("diffusers"):
+        from gpu_check import diffusion
+
+        is_right = diffusion.check_and_measure(material) and is_right
+    else:
+        print("NOT CHECKED: `vae` and `prompt`, which need diffusers. `make shards DEMO=diffusion` installs it")
     print(f"{'Passed' if is_right else 'FAILED'} in {time.monotonic() - started:.0f} s.")
 sys.exit(not is_right)

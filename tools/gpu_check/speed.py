@@ -78,12 +78,14 @@ def _compare(
     shutil.rmtree(shards)
     theirs = script_rate(write_samples(shards, samples(count // 8 + 4), count // 32 + 1))
     shutil.rmtree(shards)
-    verdict = "met" if ours >= _TARGET * bare_rate else "MISSED"
-    print(
-        f"  {name:<14}{ours:>11,.1f}/s = {ours / theirs:5.2f}x a plain script, and {ours / bare_rate:4.0%} "
-        f"of the bare model ({bare_rate:,.1f}/s): {'too small to judge' if material.is_tiny else verdict}",
-        flush=True,
-    )
+    share = against_bare(material, ours, bare_rate)
+    print(f"  {name:<14}{ours:>11,.1f}/s = {ours / theirs:5.2f}x a plain script, and {share}", flush=True)
+
+
+def against_bare(material: Material, rate: float, bare_rate: float) -> str:
+    verdict = "met" if rate >= _TARGET * bare_rate else "MISSED"
+    figures = f"{rate / bare_rate:4.0%} of the bare model ({bare_rate:,.1f}/s)"
+    return f"{figures}: {'too small to judge' if material.is_tiny else verdict}"
 
 
 def _measure_the_rest(material: Material) -> None:

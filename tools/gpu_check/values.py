@@ -13,7 +13,7 @@ from wdsproc.format.samples.selectors import Selector
 
 _N_SAMPLES = 16
 _OWN = Path(__file__).with_name("own_steps.py")
-_FLOAT32, _BFLOAT16 = 1e-5, 5e-2  # Of a field's scale.
+FLOAT32, BFLOAT16 = 1e-5, 5e-2  # Of a field's scale.
 
 
 def check(material: Material) -> bool:
@@ -35,14 +35,14 @@ def check(material: Material) -> bool:
     verdicts = [_say("two workers on the device", len(summary.workers) == 2 and summary.n_out == _N_SAMPLES)]
     verdicts.append(_say("a step's batch is halved when memory runs out", "own: out of memory" in messages))
     for field in wdsproc.ShardDataset(folder / "cpu").info["fields"]:
-        verdicts.append(_compare(folder / "device", field, _FLOAT32))
-    verdicts += [_compare(folder / "bfloat16", f"{name}.npy", _BFLOAT16) for name in halved]
+        verdicts.append(compare(folder / "device", field, FLOAT32))
+    verdicts += [compare(folder / "bfloat16", f"{name}.npy", BFLOAT16) for name in halved]
     if material.device != "cpu" and not material.is_tiny:
         capped = {"cap": {"use": f"{_OWN}:SmallCard", "from": "emb.npy"}, "dinov2": eager["dinov2"]}
         verdicts.append(
             _say("DINOv2 goes on in half a gigabyte", "out of memory" in material.run(raw, "capped", capped)[1])
         )
-        verdicts.append(_compare(folder / "capped", "dinov2.npy", _FLOAT32))
+        verdicts.append(compare(folder / "capped", "dinov2.npy", FLOAT32))
     return all(verdicts)
 
 
@@ -57,16 +57,17 @@ def _write_input(material: Material) -> Path:
     return write_samples(material.folder / "raw", samples, _N_SAMPLES // 2)
 
 
-def _compare(output: Path, field: str, tolerance: float) -> bool:
-    """Against the same field of the output beside it that the CPU wrote."""
+def compare(output: Path, field: str, tolerance: float) -> bool:
+    """Against the same field of the output beside it that the CPU wrote, for as many samples as that has."""
+    ours, of_cpu = (wdsproc.ShardDataset(folder, {"value": field}) for folder in (output, output.with_name("cpu")))
     found, expected = (
-        np.concatenate([dataset[at]["value"].double().numpy().ravel() for at in range(len(dataset))])
-        for dataset in (wdsproc.ShardDataset(folder, {"value": field}) for folder in (output, output.with_name("cpu")))
+        np.concatenate([dataset[at]["value"].double().numpy().ravel() for at in range(len(of_cpu))])
+        for dataset in (ours, of_cpu)
     )
     error = np.abs(found - expected).max() / np.abs(expected).max()
     return _say(f"{output.name}, {field}: {error:.1e}, allowed {tolerance:.0e}", bool(error <= tolerance))
 
 
 def _say(what: str, is_right: bool) -> bool:
-    print(f"  {what:<52}{'ok' if is_right else 'WRONG'}", flush=True)
+    print(f"  {what:<60}{'ok' if is_right else 'WRONG'}", flush=True)
     return is_right
