@@ -7,6 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import huggingface_hub.constants
 import pytest
 import s3fs
 from servers import S3, S3_PORT
@@ -37,6 +38,7 @@ def closed_network(request):
         HF_HUB_OFFLINE="1",
         PYTHONUNBUFFERED="1",
     )
+    huggingface_hub.constants.HF_HUB_OFFLINE = True  # It read the environment when the tests were collected.
 
 
 def _has_route():

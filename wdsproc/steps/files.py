@@ -84,16 +84,25 @@ def file_in(place: str, revision: str | None, name: str) -> Path | None:
     """A file of a folder or a hub model. A lost connection is an error; in offline mode, the cache is all there is."""
     if os.path.isabs(place):
         return Path(place, name) if Path(place, name).is_file() else None
-    from huggingface_hub import _CACHED_NO_EXIST, errors, is_offline_mode, try_to_load_from_cache
+    from huggingface_hub import _CACHED_NO_EXIST, is_offline_mode, try_to_load_from_cache
 
     if try_to_load_from_cache(place, name, revision=revision) is _CACHED_NO_EXIST:
         return None
     try:
         return local_file(f"hf://{place}@{revision}/{name}")
     except UsageError as error:
-        if is_offline_mode() or isinstance(error.__context__, errors.RemoteEntryNotFoundError):
+        if is_offline_mode() or _is_missing_on_hub(error.__context__):
             return None
         raise
+
+
+def _is_missing_on_hub(error: BaseException | None) -> bool:
+    """A mirror's 404 may lack the hub's error code, and huggingface_hub then reports a failed connection."""
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.LocalEntryNotFoundError):
+        return type(error.__cause__) is errors.HfHubHTTPError and error.__cause__.response.status_code == 404
+    return isinstance(error, errors.RemoteEntryNotFoundError)
 
 
 def hidden_files_in(folders: Sequence[Path]) -> dict[str, Path]:
