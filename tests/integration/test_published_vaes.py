@@ -23,7 +23,8 @@ def test_latents_are_those_of_diffusers_and_decode_to_the_picture(job, model, sc
 
     vae, latents = diffusers.AutoencoderKL.from_pretrained(model), job.arrays("vae.npy")
     for number, picture in enumerate(pictures):
-        pixels = VaeImageProcessor().preprocess(picture)
+        # With the channels last in memory, torch's CPU kernels stray six times as far from the result in float64.
+        pixels = VaeImageProcessor().preprocess(picture).contiguous()
         expected = vae.encode(pixels).latent_dist.mean[0] * scaling_factor
         np.testing.assert_allclose(latents[str(number)], expected, atol=1e-4, rtol=0)
     decoded = wdsproc.LatentCodec.from_dataset(job.out).decode(latents["1"])
