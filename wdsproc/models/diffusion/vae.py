@@ -1,5 +1,6 @@
 """A diffusers VAE: pixels to latents and back, and the scaling between its latents and its denoiser's."""
 
+import warnings
 from typing import Any
 
 import diffusers
@@ -17,9 +18,11 @@ def load_network(class_name: str, location: str, revision: str | None, subfolder
     """Of a pipeline on the hub, only the files in `subfolder` are downloaded."""
     diffusers.logging.set_verbosity_error()
     diffusers.logging.disable_progress_bar()
-    network, report = getattr(diffusers, class_name).from_pretrained(
-        location, revision=revision, subfolder=subfolder or None, output_loading_info=True
-    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The `local_dir_use_symlinks` argument")  # diffusers passes it, not the user.
+        network, report = getattr(diffusers, class_name).from_pretrained(
+            location, revision=revision, subfolder=subfolder or None, output_loading_info=True
+        )
     refuse_missing_weights(name for name in report["missing_keys"] if not name.endswith("num_batches_tracked"))
     return network
 
