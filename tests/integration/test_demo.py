@@ -17,6 +17,8 @@ import wdsproc
 from bench.data import photos, short_videos
 from helpers import PAGES, ROOT, blocks, cli, write_tar
 
+ON_THE_DEMO = [page for page in PAGES if page.stem != "filtering"]  # That one has test_walk_through.py.
+
 
 @pytest.fixture(scope="module")
 def checkout(checkout):
@@ -29,12 +31,12 @@ def checkout(checkout):
 
 def test_python_examples(checkout):
     (checkout / "recipe.yaml").write_text("{input: shards/raw/val, output: copied}")
-    examples = [block for page in PAGES for block in blocks(page, "python") if not block.startswith("# my_")]
+    examples = [block for page in ON_THE_DEMO for block in blocks(page, "python") if not block.startswith("# my_")]
     assert len(examples) >= 8
     subprocess.run([sys.executable, "-c", "\n".join(examples)], cwd=checkout, check=True, stdout=subprocess.DEVNULL)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "yaml")], ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [page for page in ON_THE_DEMO if blocks(page, "yaml")], ids=lambda page: page.stem)
 def test_recipes(checkout, page):
     shards = checkout / "shards"
     np.save(shards / "matrix.npy", np.ones((10, 4), np.float32))
