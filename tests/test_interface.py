@@ -35,10 +35,12 @@ def python_names():
     named["Loader"] = wdsproc.make_loader.__annotations__["return"]
     found = {name: parameters(value) for name, value in named.items() if name != "Loader"}
     for name, value in named.items():
-        for member in vars(value) if inspect.isclass(value) else ():
+        for member in dir(value) if inspect.isclass(value) else ():
             if not member.startswith("_"):
                 method = getattr(value, member)
-                found[f"{name}.{member}"] = parameters(method) if callable(method) else []
+                found[f"{name}.{member}"] = (
+                    parameters(method) if inspect.isfunction(method) or inspect.ismethod(method) else []
+                )
     return found
 
 
