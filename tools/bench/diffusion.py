@@ -3,6 +3,7 @@
 import io
 import os
 import shutil
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -16,14 +17,14 @@ from bench.data import write_samples
 from bench.harness import compare, core_counts, on_cores, rate, report, step_rate
 from wdsproc.engine.launch.devices import Slot
 
-_PHOTOS_PER_SHARD, _SHARDS, _PHOTOS_FOR_SCRIPT = 1000, 3, 200
+_PHOTOS_PER_SHARD, _SHARDS, _PHOTOS_FOR_SCRIPT = 1000, 2, 200
 _SHARE_OF_HOST = 0.7
 _SMALL_SIDE = 128  # For SDXL's VAE, which takes a CPU about ten seconds for each picture of 512 px.
 
 
 def main(folder: Path) -> None:
-    free, sdxl = on_cores(1, partial(_save_models, folder))
-    step, n_cores = {"use": "vae", "from": "jpg", "model": free, "buckets": SIDE}, core_counts()[-1]
+    smallest, sdxl = on_cores(1, partial(_save_models, folder))
+    step, n_cores = {"use": "vae", "from": "jpg", "model": smallest, "buckets": SIDE}, core_counts()[-1]
 
     shards = write_samples(folder / "many", shuffled_photos(_SHARDS * _PHOTOS_PER_SHARD), _PHOTOS_PER_SHARD)
     as_in_worker = Slot("cpu", n_cores).environment()
@@ -42,8 +43,11 @@ def main(folder: Path) -> None:
         compare("SDXL's VAE, against the bare model", n_cores, ours, partial(_bare_rate, sdxl), 0.95)
 
     shards = write_samples(folder / "few", shuffled_photos(_PHOTOS_FOR_SCRIPT), _PHOTOS_FOR_SCRIPT)
-    ours = partial(step_rate, shards, step, _PHOTOS_FOR_SCRIPT)
-    compare("a VAE that costs nothing, against Pillow", 1, ours, partial(_script_rate, shards, free), 2)
+    with patch.dict(os.environ, Slot("cpu", 1).environment()):
+        ours, script = partial(_rate_without_vae, shards, step), partial(_script_rate, shards, None)
+        compare("a VAE that costs nothing, against Pillow", 1, ours, script, 2)
+    ours, script = partial(step_rate, shards, step, _PHOTOS_FOR_SCRIPT), partial(_script_rate, shards, smallest)
+    compare("the smallest real VAE on both sides", 1, ours, script, None, n_rounds=1)
 
 
 def _save_models(folder: Path) -> tuple[Path, Path]:
@@ -52,10 +56,10 @@ def _save_models(folder: Path) -> tuple[Path, Path]:
 
     from bench.random_diffusion import SDXL_VAE, VAE_WIDTHS, kl_vae
 
-    free = diffusers.AutoencoderTiny(encoder_block_out_channels=(1,) * 4, num_encoder_blocks=(0,) * 4)
-    free.save_pretrained(folder / "free")
+    smallest = diffusers.AutoencoderTiny(encoder_block_out_channels=(1,) * 4, num_encoder_blocks=(0,) * 4)
+    smallest.save_pretrained(folder / "smallest")
     kl_vae(VAE_WIDTHS, **SDXL_VAE).save_pretrained(folder / "sdxl")
-    return folder / "free", folder / "sdxl"
+    return folder / "smallest", folder / "sdxl"
 
 
 def _simulate(shards: Path, step: dict, n_cores: int) -> tuple[list[int], float]:
@@ -94,23 +98,45 @@ def _bare_rate(folder: Path) -> float:
     return bare_diffusion.vae(folder, "cpu", torch.float32, buckets_around(_SMALL_SIDE), batch_size=1)
 
 
-def _script_rate(shards: Path, folder: Path) -> float:
-    """webdataset, Pillow's Lanczos, the same VAE and a TarWriter. Imports and loading are not timed."""
-    import diffusers
-    import torch
+def _rate_without_vae(shards: Path, step: dict) -> float:
+    """The stand-in device computes nothing, and here takes no time either."""
+    from bench.stand_in import StandInDevice, running_on
+
+    with running_on(StandInDevice()):
+        return step_rate(shards, step, _PHOTOS_FOR_SCRIPT)
+
+
+def _script_rate(shards: Path, vae_folder: Path | None) -> float:
+    """webdataset, Pillow's Lanczos and a TarWriter. Imports and loading are not timed."""
     import webdataset
 
-    model = diffusers.AutoencoderTiny.from_pretrained(folder).eval()
+    encode = _zero_latents if vae_folder is None else _encoder(vae_folder)
     samples = webdataset.WebDataset([str(min(shards.glob("*.tar")))], shardshuffle=False)
 
-    @torch.inference_mode()
     def encode_all() -> int:
         with webdataset.TarWriter(str(shards.with_name("script.tar"))) as writer:
             for sample in samples:
                 image = Image.open(io.BytesIO(sample["jpg"])).convert("RGB")
                 fitted = ImageOps.fit(image, nearest_bucket(*image.size), Image.Resampling.LANCZOS)
-                pixels = torch.from_numpy(np.array(fitted)).permute(2, 0, 1)[None].float().div_(127.5).sub_(1)
-                writer.write(sample | {"new.npy": model.encode(pixels).latents[0].numpy()})
+                writer.write(sample | {"new.npy": encode(np.array(fitted))})
         return _PHOTOS_FOR_SCRIPT
 
     return rate(encode_all)
+
+
+def _zero_latents(pixels: np.ndarray) -> np.ndarray:
+    return np.zeros((4, pixels.shape[0] // 8, pixels.shape[1] // 8), np.float32)
+
+
+def _encoder(vae_folder: Path) -> Callable[[np.ndarray], np.ndarray]:
+    import diffusers
+    import torch
+
+    model = diffusers.AutoencoderTiny.from_pretrained(vae_folder).eval()
+
+    @torch.inference_mode()
+    def encode(pixels: np.ndarray) -> np.ndarray:
+        inputs = torch.from_numpy(pixels).permute(2, 0, 1)[None].float().div_(127.5).sub_(1)
+        return model.encode(inputs).latents[0].numpy()
+
+    return encode
