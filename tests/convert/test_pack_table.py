@@ -249,3 +249,8 @@ def test_memory_does_not_follow_the_size_of_a_row_group(tmp_path):
         arguments = [sys.executable, "-c", code, table, tmp_path / f"out-{n_rows}"]
         peaks.append(float(subprocess.check_output(arguments, cwd=ROOT / "tools")))
     assert peaks[1] - peaks[0] < 60  # The file has grown by 200 MB.
+
+
+def test_a_forgotten_root_is_named_although_one_row_has_no_path(tmp_path):
+    write_files(tmp_path, {"t.csv": "image,text\na.jpg,a\n,b\n", "photos/a.jpg": JPEG})
+    assert "--root" in refusal("pack", "table", tmp_path / "t.csv", tmp_path / "out", "--files", "image")

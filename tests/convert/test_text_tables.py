@@ -43,6 +43,7 @@ def test_the_way_of_saving_makes_no_difference(tmp_path, name):
         (["1", "2.5", "1e-05", "inf"], [1.0, 2.5, 0.00001, None]),
         (["1,234", "0,5"], [1.234, 0.5]),
         (["9007199254740993", "NaN"], [9007199254740993, None]),
+        (["9007199254740993", "1.5"], [9007199254740993, 1.5]),
         (["TRUE", "false"], [True, False]),
         (["007", "010", "8"], None),
         (["nan", "None", "NULL", "=1+1", "2024-03-01"], None),
@@ -98,6 +99,11 @@ def test_quotes_in_a_plain_tsv_file_swallow_no_row(tmp_path, captions):
     assert [row["caption"] for row in rows] == captions
 
 
+def test_two_stray_quotes_that_swallow_rows_give_a_warning(tmp_path):
+    rows, warnings = pack(tmp_path, "t.csv", 'id,text\n1,"open\n2,middle\n3,pizza 12"\n4,last\n')
+    assert len(rows) == 2 and "line 2 goes on over lines that look like rows" in warnings
+
+
 def test_the_row_names_of_pandas_get_a_heading(tmp_path):
     assert pack(tmp_path, "t.csv", ",x\n0,a\n")[0] == [{"index": 0, "x": "a"}]
 
@@ -114,6 +120,7 @@ def test_the_row_names_of_pandas_get_a_heading(tmp_path):
         ("t.csv", "id,text\n1,a\n2\n", "line 3 has 1 cell"),
         ("t.csv", 'id,text\n1,"a\n2,b\n', "line 2 has a quote"),
         ("t.csv", 'id,text\n1,"a\n2,"b"\n', "line 2 has a quote"),
+        ("t.csv", "id,text\n1,a\ntext,id\nb,2\n", "line 3 is the header in another order"),
         ("t.csv", "id,id\n1,2\n", "'id' twice"),
         ("t.csv.gz", gzip.compress(CLEAN.encode())[:-9], "cut or damaged"),
         ("t.jsonl", '{"a": 1}\n{"a": ', "line 2 is not valid JSON"),

@@ -107,7 +107,7 @@ def test_a_damaged_add_on_fails_its_shard(job):
         job.write({}, join=["weight"]).run()
 
 
-def test_a_run_skips_duplicates_and_refuses_shards_that_dedup_has_not_seen(job):
+def test_a_run_skips_duplicates_and_refuses_shards_that_dedup_has_not_seen(job, capsys):
     write_tar(job.raw / "s0.tar", numbered([0, 1]) | {"0002.x.npy": numbered([1])["0001.x.npy"]})
     write_tar(job.raw / "s1.tar", numbered([0]))
     add_on(job, "weight", weights(job))
@@ -117,6 +117,8 @@ def test_a_run_skips_duplicates_and_refuses_shards_that_dedup_has_not_seen(job):
     assert len(wdsproc.ShardDataset(job.raw, join=[job.folder / "weight", job.folder / "unique"])) == 2
 
     dedup(job.raw, job.folder / "unique", Selector("x.npy"), DedupOptions())
+    assert len(wdsproc.ShardDataset(job.raw / "s1.tar", join=[job.folder / "unique"])) == 0
+    assert "shards that are not read here: s0" in capsys.readouterr().err
     write_tar(job.raw / "s1.tar", numbered([7]))
     with pytest.raises(RunFailed, match="made from other data"):
         job.write({}, join=["unique"]).run()

@@ -39,6 +39,7 @@ def test_every_orientation_is_upright_unless_stored_is_asked_for(format):
         equal(decode(data), expected)
         equal(fetch(data, "img").decode_channels_first(), expected.transpose(2, 0, 1))
         equal(decode(data, orientation="stored"), pillow_rgb(encoded(image, format)))
+        equal(decode(data, kind="video"), expected[None])
 
 
 def test_orientations_in_other_places():

@@ -13,6 +13,7 @@ from helpers import cli, encoded, load_step, write_tar
 from small_models import saved, saved_with_tokenizer
 from wdsproc import UsageError
 from wdsproc.models.text_towers import embed_with_text_tower
+from wdsproc.steps.builtin.text import TextStep
 
 SIGLIP = "google/siglip-base-patch16-224"
 
@@ -44,6 +45,23 @@ def test_a_tower_gives_each_caption_what_the_whole_model_gives_it_alone(tmp_path
         assert embedded.counts == ({"cut_captions": 1} if len(caption) > 100 else {})
     with pytest.raises(UsageError, match="`layer` needs `output: tokens`"):
         load_step(step | {"layer": -2})
+
+
+@pytest.mark.usefixtures("worker_in_process")
+def test_siglip_captions_of_the_first_release_are_kept_until_forced(job, monkeypatch, capsys):
+    saved_with_tokenizer("siglip", job.folder / "model")
+    write_tar(job.raw / "s.tar", {"a.txt": b"a red circle"})
+    job.write({"new": {"use": "text", "from": "txt", "model": "model"}})
+    with monkeypatch.context() as first_release:
+        first_release.setattr(TextStep, "_tower", lambda _: None)
+        job.run()
+    unpadded = job.arrays()["a"]
+    write_tar(job.raw / "t.tar", {"b.txt": b"a red circle"})
+    assert job.run().encoded == {"new": 1} and "--force corrects" in capsys.readouterr().err
+    np.testing.assert_array_equal(job.arrays()["b"], unpadded)
+    job.run(force=True)
+    assert not np.allclose(job.arrays()["a"], unpadded, atol=1e-3)
+    assert not job.run().workers and "--force corrects" not in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -217,7 +217,7 @@ def test_of_a_pipelines_folder_only_the_vae_counts(job):
         codec.decode(np.zeros((16, 2, 2)))
 
     saved_vae("sdxl", job.folder / "pipeline/vae")
-    with pytest.raises(UsageError, match="no longer has the weights"):
+    with pytest.raises(UsageError, match="does not have the weights"):
         wdsproc.LatentCodec.from_dataset(job.out)
     assert job.run().encoded == Counter(vae=1)
 

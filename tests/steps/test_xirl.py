@@ -122,7 +122,7 @@ def test_embeddings_goal_rewards_and_neighbours(embedded, job):
     with pytest.raises(SampleError, match="uint8"):
         goal.reward(CLIPS["disc/0"][0] / 255)
     (job.folder / "moved/checkpoints/1000.ckpt").write_text("retrained")
-    with pytest.raises(UsageError, match="no longer has the weights"):
+    with pytest.raises(UsageError, match="does not have the weights"):
         Goal.load(job.folder / "moved").reward(CLIPS["disc/0"][0])
 
 

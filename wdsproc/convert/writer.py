@@ -1,6 +1,6 @@
 """Write a new dataset from a stream of samples."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -21,6 +21,7 @@ from wdsproc.format.dataset.info import (
 )
 from wdsproc.format.dataset.output_folder import OutputFolder, shard_name
 from wdsproc.format.samples.sample import Sample
+from wdsproc.format.samples.selectors import group_fields
 from wdsproc.format.storage.atomic import PendingFile
 from wdsproc.format.tar.write import END_MARKER, TarWriter, stored_size
 
@@ -95,6 +96,13 @@ class PackReport:
     info: Info = field(default_factory=dict)
     fields: list[str] = field(default_factory=list)
     skipped: dict[str, int] = field(default_factory=dict)  # Files that are no part of a sample, by kind.
+
+    def count_fields(self, layouts: Counter[tuple[str, ...]]) -> None:
+        """A field that only some samples have is shown with their number."""
+        counts = Counter[str]()
+        for fields, n_samples in layouts.items():
+            counts.update(dict.fromkeys(group_fields(fields), n_samples))
+        self.fields = [name if n == layouts.total() else f"{name} (in {n:,})" for name, n in sorted(counts.items())]
 
     def finish(self, writer: DatasetWriter, info: Info) -> None:
         self.info = writer.finish(info | {"pack_report": dict(self.problems)})

@@ -48,5 +48,8 @@ def step_named(info: Info, name: str, contents: Contents) -> Entry:
     steps = steps_that_wrote(info, contents)
     if name not in steps:
         noun = _NOUNS.get(contents, contents.of)
-        raise UsageError(f"the dataset has no {noun} step '{name}'. It has: {', '.join(steps) or 'none'}")
+        raise UsageError(
+            f"the dataset has no {noun} step '{name}'. It has: {', '.join(steps) or 'none'}. "
+            "Of several folders, only the steps that all ran alike count"
+        )
     return dict(steps[name])

@@ -44,7 +44,7 @@ def _folder_or_name(value: Any, validation: ValidationInfo) -> Any:
     if path.is_dir():
         return os.path.abspath(path)
     if path.exists() or name.startswith((".", "/", "~")):
-        raise ValueError(f"{path} is not a folder")
+        raise ValueError(f"{path} is not a folder. A model is one, as `save_pretrained` writes it")
     return name
 
 

@@ -30,7 +30,7 @@ def require_same_space(first: Entry, second: Entry, what: str) -> None:
 
 def _space(entry: Entry) -> object:
     options = entry["options"]
-    weights = [entry.get(name) for name in ("revision", "weights_xxh3_128", "xirl")]
+    weights = [entry.get(name) for name in ("revision", "weights_xxh3_128", "xirl", "unpadded")]
     weights.append(options.get("untrained", False))
     # Patches and tokens come before the projection into the space that pictures and captions share.
     return weights, options.get("features") == "patches", options.get("output") == "tokens", options.get("layer")

@@ -14,6 +14,7 @@ from wdsproc.format.storage.byte_sources import digest_of_file
 
 _ALWAYS_HASHED_BELOW = 1 << 20  # Two quick edits can leave a small file's size and time the same.
 PRECISION, REVISION, FILE_HASH = "precision of ", "revision of ", "hash of "  # How the names of pins begin.
+READS = "reads steps"  # In a step's identity, the fingerprints of the steps that it reads.
 
 
 class Pins:
@@ -42,6 +43,10 @@ class Pins:
         is_begun = bool(self._recorded or self._earlier_steps)
         rules = self._pin("pictures", lambda: "as stored" if is_begun else "as shown")
         return AS_STORED if rules == "as stored" else AS_SHOWN
+
+    def has_results_of(self, identity: dict[str, Any]) -> bool:
+        """Whether the output holds results of this step, whichever steps it read."""
+        return any({**earlier, READS: None} == {**identity, READS: None} for earlier in self._earlier_steps)
 
     def revision(self, repository: str, named: str | None) -> str:
         """A hub model's commit. A branch or tag that the recipe names is looked up every time."""

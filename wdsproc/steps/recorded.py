@@ -51,6 +51,6 @@ def recorded_step(entry: Entry, device: str = "cpu", **moved: Any) -> Step:
         raise UsageError(f"the model {options['model']} is no longer there") from None
     found = step.provenance(pins) | {"key": entry["key"]}
     if found.get("weights_xxh3_128") != entry.get("weights_xxh3_128"):
-        raise UsageError(f"{step.title} no longer has the weights that made this field")
+        raise UsageError(f"{step.title} does not have the weights and config that made this field")
     require_same_model(entry, [found], "the recorded field")
     return step

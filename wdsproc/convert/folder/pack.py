@@ -1,5 +1,6 @@
 """Pack loose files, with their metadata and their classes."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
@@ -10,7 +11,6 @@ from wdsproc.convert.folder.tables import check_lone_tables, take_metadata
 from wdsproc.convert.writer import PackReport, ShardLimits, new_dataset, require_writable
 from wdsproc.errors import UsageError, name_some
 from wdsproc.format.samples.sample import Sample, numeric_order
-from wdsproc.format.samples.selectors import group_fields
 from wdsproc.terminal import Progress
 
 
@@ -38,7 +38,7 @@ def pack_folder(
         first.problems["files left out, because they are in no class folder"] = labels.outside
 
     for split, report in reports.items():
-        keys, fields = sorted(splits[split], key=numeric_order), set[str]()
+        keys, layouts = sorted(splits[split], key=numeric_order), Counter[tuple[str, ...]]()
         with new_dataset(report.folder, limits) as writer, Progress(f"pack {split}".strip()) as progress:
             for done, key in enumerate(keys, 1):
                 added = {"cls": b"%d" % labels.splits[split][key]} if labels else {}
@@ -48,14 +48,14 @@ def pack_folder(
                     report.problems["samples without a row of metadata"].append(key)
                 files = sorted(listing.members[key], key=lambda member: numeric_order(member[0]))
                 writer.add(sample := sample_of_files(key, files) + Sample.from_bytes(key, added))
-                fields.update(sample.fields)
+                layouts[sample.fields] += 1
                 progress.update(done / len(keys), done)
             info = listing.inherited | ({"classes": labels.classes} if labels else {})
             if report.problems:
                 report.finish(writer, info)
             else:  # A source's own report, if it has one, is carried over with the rest.
                 report.info = writer.finish(info)
-        report.fields = group_fields(sorted(fields))
+        report.count_fields(layouts)
         yield report
 
 

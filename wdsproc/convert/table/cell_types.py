@@ -64,7 +64,7 @@ class ColumnType:
     def reader(self) -> Callable[[str], Any]:
         """From a cell that is not blank to its value."""
         if self.is_numeric:
-            return _as_float if self.has_fractions else _as_integer
+            return _as_number if self.has_fractions else _as_integer
         if self.n_truths == self.n_cells:
             return lambda cell: _TRUTHS[cell.strip().lower()]
         return str
@@ -77,6 +77,12 @@ def _fits(cell: str, number: re.Match[str]) -> bool:
 def _as_integer(cell: str) -> int | None:
     """One `nan` must not turn a column into floats, which would round its long integers."""
     return None if cell.strip().lower() in _NOT_FINITE else int(cell)
+
+
+def _as_number(cell: str) -> int | float:
+    """An integer that no float holds stays one."""
+    number = _as_float(cell)
+    return int(cell) if cell.strip(" -").isdecimal() and number != int(cell) else number
 
 
 def _as_float(cell: str) -> float:

@@ -70,6 +70,10 @@ class _File:
         for number, cells in records:
             if cells == header and len(header) > 1:  # Files that were joined with `cat` repeat it.
                 continue
+            if cells[0] in header and sorted(cells) == sorted(header) and len(header) > 1:
+                raise UsageError(
+                    f"{self.path}, line {number} is the header in another order. Name the files one by one"
+                )
             if len(cells) != len(names) or has_gaps:
                 unnamed = (cell for position, cell in enumerate(cells) if position >= len(names) or not names[position])
                 if len(cells) < n_needed or any(map(str.strip, unnamed)):
@@ -98,7 +102,7 @@ class Delimited(Table):
         super().__init__(paths)
         csv.field_size_limit(max(csv.field_size_limit(), _MOST_CHARACTERS_IN_CELL))
         self._files = list(map(_recognised, paths))
-        types = defaultdict[str, ColumnType](ColumnType)
+        types, merged = defaultdict[str, ColumnType](ColumnType), ""
         for file in self._files:
             for number, cells in file.named_cells():
                 self.n_rows += 1
@@ -107,6 +111,8 @@ class Delimited(Table):
                 place = f"{file.path}, line {number}"
                 for name, cell in cells.items():
                     types[name].see(cell, place, file.separator)
+                    if "\n" in cell and not merged and _may_hold_rows(cell, file.separator, list(cells).index(name)):
+                        merged = place
         # Semicolons and decimal commas come from the countries where 1.234 may be more than a thousand.
         if any(file.separator == ";" for file in self._files) or any(found.has_commas for found in types.values()):
             for found in types.values():
@@ -124,12 +130,20 @@ class Delimited(Table):
             if (value := next(filter(_LOOKS_LIKE_VALUE.search, names), None))
         )
 
+        if merged:
+            self.notes.append(f"a quoted cell in {merged} goes on over lines that look like rows. Check its quotes")
+
     def rows(self, only: Collection[str] | None = None) -> Iterator[Row]:
         readers = self._readers
         for file in self._files:
             for number, cells in file.named_cells():
                 values = {name: readers[name](cell) if cell.strip() else None for name, cell in cells.items()}
                 yield Row(file.path, "line", number, values)
+
+
+def _may_hold_rows(cell: str, separator: str, column: int) -> bool:
+    """Two stray quotes in one column are valid CSV. The last line between them has the cells before the second."""
+    return column > 0 and cell.rpartition("\n")[2].count(separator) == column
 
 
 def _lines(path: Path) -> tuple[str, Iterator[str]]:

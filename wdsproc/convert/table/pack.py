@@ -11,7 +11,6 @@ from wdsproc.convert.table.members import MissingFileError, RowPacker
 from wdsproc.convert.table.sources import open_table, tables_by_split
 from wdsproc.convert.writer import PackReport, ShardLimits, new_dataset, require_writable
 from wdsproc.errors import UsageError, name_some, suggestion
-from wdsproc.format.samples.selectors import group_fields
 from wdsproc.terminal import Progress, warn
 
 _MISSING, _NO_PATH = (
@@ -91,20 +90,12 @@ def _pack(table: Table, folder: Path, limits: ShardLimits, options: TableOptions
                     report.problems[_NO_PATH].append(f"'{column}' in {row.place}")
             writer.add(sample)
             layouts[sample.fields] += 1
-        if not layouts:
+        if report.problems.get(_MISSING) and set(layouts) <= {("json",)}:
             raise UsageError(
-                f"every row names a file that is missing, such as {report.problems[_MISSING][0]}. "
+                f"every file that the rows name is missing, such as {report.problems[_MISSING][0]}. "
                 f"Paths start at {(options.root or table.paths[0].parent).absolute()}; --root names another folder"
             )
         progress.update(1, table.n_rows)
         report.finish(writer, {"class_names": table.class_names} if table.class_names else {})
-    report.fields = _fields_with_counts(layouts)
+    report.count_fields(layouts)
     return report
-
-
-def _fields_with_counts(layouts: Counter[tuple[str, ...]]) -> list[str]:
-    """A field that only some samples have is shown with their number."""
-    counts = Counter[str]()
-    for fields, n_samples in layouts.items():
-        counts.update(dict.fromkeys(group_fields(fields), n_samples))
-    return [name if n == layouts.total() else f"{name} (in {n:,})" for name, n in sorted(counts.items())]

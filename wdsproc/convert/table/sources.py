@@ -68,7 +68,10 @@ def _tables_at(source: Path, output: Path) -> dict[Path, str]:
     else:
         found = {source: ""} if format_of(source.name) else {}
     if not found:
-        raise UsageError(f"found no table at {source}. A table's name ends in .parquet, .csv, .tsv or .jsonl")
+        raise UsageError(
+            f"found no table at {source}. A table's name ends in .parquet, .csv, .tsv or .jsonl. "
+            "Rename a tab-separated .txt, and write a dataset from `save_to_disk` with `to_parquet`"
+        )
     return found
 
 

@@ -12,12 +12,11 @@ from wdsproc.format.dataset.info import steps_selected
 from wdsproc.format.dataset.records import StepRecord
 from wdsproc.format.samples.selectors import Selector
 from wdsproc.steps.base import Step, Upstream
-from wdsproc.steps.pins import FILE_HASH, Pins, digest_of_json
+from wdsproc.steps.pins import FILE_HASH, READS, Pins, digest_of_json
 
-_READS = "reads steps"
 _HIDDEN_FILES, _EXACT_OPTIONS = "dot files", "exact options"
 _CHANGE_NAMES = {
-    _READS: "a step that it reads",
+    READS: "a step that it reads",
     _HIDDEN_FILES: "a dot file in `depends`",
     _EXACT_OPTIONS: "an option with .inf, .nan or keys that are not text",
     "depends": "a file in `depends`",
@@ -76,7 +75,7 @@ def resolve_steps(
         except UsageError as error:
             raise UsageError(f"step {name}: {error}") from None
         if reads:
-            identity[_READS] = {earlier.name: earlier.fingerprint for earlier in reads}
+            identity[READS] = {earlier.name: earlier.fingerprint for earlier in reads}
         names = tuple(earlier.name for earlier in reads)
         is_trusted = _add_to_identity(identity, additions, pins, of_first_release)
         unverified = " or ".join(_CHANGE_NAMES[part] for part in additions) if is_trusted else ""

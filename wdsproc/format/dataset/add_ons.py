@@ -5,14 +5,15 @@ from collections.abc import Sequence
 
 from wdsproc.errors import UsageError, name_some
 from wdsproc.format.dataset.dataset import Dataset
-from wdsproc.format.dataset.info import DEDUP_KEY, declared, rival_field
+from wdsproc.format.dataset.info import DEDUP_KEY, declared, rival_fields
 from wdsproc.format.storage.addresses import public
+from wdsproc.terminal import warn
 
 
 def check_add_ons(base: Dataset, add_ons: Sequence[Dataset]) -> None:
     """After this, the shards can be paired by stem, and each of an add-on's says what it was made from."""
-    if field := rival_field([dataset.info for dataset in (base, *add_ons)]):
-        raise UsageError(f"two of the joined datasets have different fields called {field}. Rename a step")
+    if fields := rival_fields([dataset.info for dataset in (base, *add_ons)]):
+        raise UsageError(f"two of the joined datasets have different fields called {fields[0]}. Rename a step")
     for dataset in add_ons:
         name = name_of(dataset)
         if not all((dataset.listing(shard) or {}).get("source_xxh3_128") for shard in dataset.shards):
@@ -23,7 +24,8 @@ def check_add_ons(base: Dataset, add_ons: Sequence[Dataset]) -> None:
         for shards in (dataset.shards, base.shards):
             if repeated := [stem for stem, times in Counter(shard.stem for shard in shards).items() if times > 1]:
                 raise UsageError(f"join pairs shards by stem, and more than one is called {repeated[0]}")
-        if {shard.stem for shard in base.shards}.isdisjoint(shard.stem for shard in dataset.shards):
+        stems = {shard.stem for shard in dataset.shards} | compared_by_dedup(dataset).keys()
+        if stems.isdisjoint(shard.stem for shard in base.shards):
             raise UsageError(f"the add-on {name} was made from other data: none of its shards' names is the dataset's")
     _check_compared(base, add_ons)
 
@@ -44,6 +46,11 @@ def _check_compared(base: Dataset, add_ons: Sequence[Dataset]) -> None:
         if (compared := compared_by_dedup(add_on)) and (new := sorted(stems - compared.keys())):
             raise UsageError(
                 f"the add-on {name_of(add_on)} was made without the shards {name_some(new)}. Run `wdsproc dedup` again"
+            )
+        if absent := sorted(compared.keys() - {shard.stem for shard in base.shards}):
+            warn(
+                f"warning: the add-on {name_of(add_on)} was made with shards that are not read here: "
+                f"{name_some(absent)}. What repeats their samples stays left out, until `wdsproc dedup` runs again"
             )
 
 

@@ -12,7 +12,7 @@ from wdsproc.format.dataset.shard import OpenShard, error_context, source_of
 from wdsproc.format.samples.sample import Sample
 from wdsproc.format.storage.byte_sources import Source
 from wdsproc.format.tar.index import ShardIndex
-from wdsproc.terminal import Progress
+from wdsproc.terminal import Progress, warn
 
 
 def open_shards(dataset: Dataset, title: str, scratch: Path | None = None) -> Iterator[tuple[OpenShard, ShardIndex]]:
@@ -70,15 +70,25 @@ def find_sample(dataset: Dataset, key: str) -> tuple[Sample, ShardLocation]:
             raise UsageError(f"the key '{key}' is in several shards, such as {stems}. Name one of them as SHARDS")
     if not found:
         raise UsageError(f"no sample has the key '{key}'.{_why_left_out(dataset, key)}")
+    if removals := _removals(dataset, key):
+        warn(f"note: another sample has this key too.{removals}")
     return found[0]
 
 
+def _removals(dataset: Dataset, key: str) -> str:
+    duplicates = (it for folder, info in dataset.infos.items() for it in read_duplicates(OutputFolder(folder), info))
+    return "".join(
+        f" It was removed from {it['shard']}: it repeats '{it['repeats_key']}' in {it['repeats_shard']}."
+        for it in duplicates
+        if it["key"] == key
+    )
+
+
 def _why_left_out(dataset: Dataset, key: str) -> str:
-    for folder, info in dataset.infos.items():
+    if removals := _removals(dataset, key):
+        return removals
+    for folder in dataset.infos:
         store = OutputFolder(folder)
-        for duplicate in read_duplicates(store, info):
-            if duplicate["key"] == key:
-                return f" It was removed: it repeats '{duplicate['repeats_key']}' in {duplicate['repeats_shard']}"
         records = store.ledger.read().by_stem.values()
         noted = (record for record in records if record and (record.n_rejected or record.n_filtered))
         for note in (note for record in noted for note in store.read_notes(record) or () if note.key == key):

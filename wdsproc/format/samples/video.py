@@ -9,7 +9,7 @@ import numpy as np
 
 from wdsproc.errors import SampleError
 from wdsproc.format.samples import picture_files, video_files
-from wdsproc.format.samples.appearance import NO_TURN
+from wdsproc.format.samples.appearance import NO_TURN, Turn
 from wdsproc.format.samples.member import WHOLE_UP_TO, Member
 from wdsproc.format.samples.options import Options, Size
 from wdsproc.format.samples.pending import PendingFrames, as_sample_error
@@ -48,11 +48,12 @@ class PendingVideo(PendingFrames):
     def frames(self, needed: Callable[[int, int], Size] | None = None) -> Iterator[np.ndarray]:
         """A video that changes size is scaled to that of its first frame, as FFmpeg does."""
         try:
-            chosen = islice(self._clip(), 0, self._options.frames, self._stride)
+            video = _Animation(self._member) if picture_files.is_picture(self._member.head()) else _Video(self._member)
+            chosen = islice(self._clip(video), 0, self._options.frames, self._stride)
             if (first := next(chosen, None)) is None:
                 start = self._options.start
                 raise SampleError(f"the video ends before `start: {start}`" if start else "the video has no frames")
-            turn = video_files.turn_of(first) if self._options.orientation == "upright" else NO_TURN
+            turn = video.turn(first, self._options.orientation)
             size = turn.size(*self._options.resized(*turn.size(first.height, first.width)))
             picture_files.check_size(*size)
             for frame in chain([first], chosen):
@@ -63,9 +64,8 @@ class PendingVideo(PendingFrames):
     def _pixels(self, frame: "VideoFrame", size: Size) -> np.ndarray:
         return video_files.to_rgb(frame, size, self._options.background, self.notices)
 
-    def _clip(self) -> Iterator["VideoFrame"]:
+    def _clip(self, video: "_Video") -> Iterator["VideoFrame"]:
         options = self._options
-        video = _Animation(self._member) if picture_files.is_picture(self._member.head()) else _Video(self._member)
         if not (options.start or options.fps):
             return video.from_time(0.0)
         origin = video.origin()
@@ -86,6 +86,9 @@ class PendingVideo(PendingFrames):
 class _Video:
     def __init__(self, member: Member) -> None:
         self._file: IO[bytes] = member.open()
+
+    def turn(self, first: "VideoFrame", orientation: str) -> Turn:
+        return video_files.turn_of(first) if orientation == "upright" else NO_TURN
 
     def origin(self) -> float:
         """The first frame's timestamp."""
@@ -131,6 +134,9 @@ class _Animation(_Video):
 
     def __init__(self, member: Member) -> None:
         self._data = member.read()
+
+    def turn(self, first: "VideoFrame", orientation: str) -> Turn:
+        return picture_files.turn_for(picture_files.open_picture(self._data), self._data, orientation)
 
     def timeline(self, origin: float, is_exact: bool) -> tuple[np.ndarray, float]:
         spans = [(frame.time, end) for frame, end in _with_ends(self.from_time(0.0))]

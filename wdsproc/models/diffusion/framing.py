@@ -102,8 +102,8 @@ def _checked(fit: Fit, step: int) -> Fit:
     if not all(fit.target):
         height, width = fit.original
         raise SampleError(
-            f"the picture of {width} x {height} would have a side under `bucket_step: {step}`, "
-            "and `upscale: false` forbids enlarging it"
+            f"the picture of {width} x {height} would have a side under `bucket_step: {step}` "
+            "once it fits the area, and `upscale: false` does not enlarge it"
         )
     return fit
 

@@ -5,7 +5,7 @@ from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 import numpy as np
-from pydantic import StrictBool, StrictInt
+from pydantic import PrivateAttr, StrictBool, StrictInt
 
 from wdsproc.errors import UsageError
 from wdsproc.format.samples.options import Needs
@@ -19,6 +19,7 @@ from wdsproc.steps.files import file_in
 from wdsproc.steps.pins import Pins
 from wdsproc.steps.pretrained import PretrainedStep
 from wdsproc.steps.vectors import unit_length
+from wdsproc.terminal import warn
 
 if TYPE_CHECKING:
     from wdsproc.models.sentences import SentenceModel
@@ -34,6 +35,7 @@ class TextStep(PretrainedStep):
     prefix: str | None = None
     normalize: StrictBool = False
     layer: StrictInt | None = None
+    _is_unpadded: bool = PrivateAttr(False)
 
     @classmethod
     def contents(cls, options: Mapping[str, Any]) -> Contents:
@@ -51,16 +53,21 @@ class TextStep(PretrainedStep):
         precision = self.precision or pins.fast_precision(self.use)
         # As in sentence-transformers itself, a name without an owner is one of its own models.
         model = self.model if "/" in self.model else f"sentence-transformers/{self.model}"
-        return PretrainedStep.settled(self.model_copy(update={"precision": precision, "model": model}), pins)
+        step = PretrainedStep.settled(self.model_copy(update={"precision": precision, "model": model}), pins)
+        # The first release left SigLIP to sentence-transformers, which did not pad it. An upgrade recomputes nothing.
+        if step._needs_padding() and pins.has_results_of(PretrainedStep.identity(step, pins)):
+            step._is_unpadded = True
+            warn(
+                f"warning: this output's captions were embedded without the padding that {self.model} was trained "
+                "with, so they match no picture. They are kept, and new ones are made alike. --force corrects them"
+            )
+        return step
 
     def identity(self, pins: Pins) -> dict[str, Any]:
-        """Through sentence-transformers, SigLIP lacked its padding. Such results are wrong, and must be stale."""
-        identity = super().identity(pins)
-        # A run with nothing to do needs no model. Loading reads the file again, and reports it if that fails.
-        with suppress(UsageError):
-            if (tower := self._tower()) and TOWERS[tower].needs_full_length:
-                identity["values_version"] += 1
-        return identity
+        return super().identity(pins) | ({"padding": "full"} if self._needs_padding() else {})
+
+    def provenance(self, pins: Pins) -> dict[str, Any]:
+        return super().provenance(pins) | ({"unpadded": True} if self._is_unpadded else {})
 
     def default_batch_size(self, on_gpu: bool) -> int:
         return 512 if on_gpu else 64
@@ -80,8 +87,16 @@ class TextStep(PretrainedStep):
 
         return TextTower(*arguments)
 
+    def _needs_padding(self) -> bool:
+        # A run with nothing to do needs no model. Loading reads the file again, and reports it if that fails.
+        with suppress(UsageError):
+            return (tower := self._tower()) is not None and TOWERS[tower].needs_full_length
+        return False
+
     def _tower(self) -> str | None:
         """The model's type, if it is one of `TOWERS`. One that sentence-transformers saved is left to that library."""
+        if self._is_unpadded:
+            return None
         model_type = str((self.read_json("config.json") or {}).get("model_type"))
         return (
             model_type if model_type in TOWERS and file_in(self.model, self.revision, "modules.json") is None else None

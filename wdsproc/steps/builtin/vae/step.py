@@ -52,7 +52,9 @@ class VaeStep(PretrainedStep):
         if (self.size is None) == (self.buckets is None):
             raise ValueError("give either `size`, for one shape, or `buckets`, such as `buckets: 1024`")
         if self.buckets is not None and self.buckets < self.bucket_step:
-            raise ValueError(f"`buckets` is the side of a square in pixels, so it cannot be under {self.bucket_step}")
+            raise ValueError(
+                f"`buckets` is the side of a square in pixels, and at least `bucket_step`: {self.bucket_step}"
+            )
         for name, side in (("min_side", self.min_side), ("max_side", self.max_side)):
             if side is not None and not (self.buckets and self.upscale):
                 raise ValueError(f"`{name}` goes only with `buckets`, and not with `upscale: false`")
@@ -102,6 +104,8 @@ class VaeStep(PretrainedStep):
         if step.precision == "float16" and config.get("force_upcast", VAES[class_name].upcasts_by_default):
             warn(f"note: {self.model} overflows in float16, as its `force_upcast` says, so it computes in float32")
             step = step.model_copy(update={"precision": "float32"})
+        if self.selectors[0].options.size and not VAES[class_name].takes_video:
+            warn("warning: with `size` in `from`, pictures are resized twice, and the recorded original size is wrong")
         step._class_name, step._subfolder = class_name, subfolder
         return step
 
