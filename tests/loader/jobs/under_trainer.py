@@ -109,7 +109,8 @@ def results():
         "split_batches": {"accelerator_config": {"split_batches": True}, "data": {"batch_size": 3 * WORLD_SIZE}},
     }
     found = {"setups": {name: stopped_and_resumed(**setup) for name, setup in setups.items()}}
-    stops = pairwise((None, 2, len(loader(is_chosen=True)), 13, None))
+    n_steps = len(loader(is_chosen=True))
+    stops = pairwise((None, 2, n_steps, n_steps + 3, None))
     found["chosen"] = [batch for start, stop in stops for batch in train(start, stop, data={"is_chosen": True})]
     trainer = make_trainer()
     found["predictions"] = [
