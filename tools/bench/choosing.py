@@ -8,17 +8,17 @@ import time
 import tracemalloc
 from collections.abc import Iterator
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
 
 from bench import steps
 from bench.data import captions, write_samples
-from bench.harness import ROUNDS, on_cores, rate, report, report_ratio, take_turns
+from bench.harness import ROUNDS, on_cores, report, report_ratio
 
 N_SAMPLES, PER_SHARD, BATCH_SIZE = 1_000_000, 10_000, 64
-_TIMED_BATCHES = 3000
+_TIMED_BATCHES, _BATCHES_IN_A_TURN = 3000, 50
 _GROUPINGS = {"same_shape": {"same_shape": "z"}, "similar_length": {"similar_length": "codes"}}
 _KINDS = ["plain", "filtered", "blended", *_GROUPINGS]
 
@@ -46,7 +46,7 @@ def _measure(shards: Path) -> None:
     for kind in _KINDS:
         held, peak = on_cores(1, partial(bytes_for_each_sample, shards, kind))
         report(f"bytes for each sample, {kind}", f"{held:.1f} held, {peak:.1f} while an epoch is planned")
-    plain, *others = take_turns([(1, partial(epoch_rate, shards, kind)) for kind in _KINDS])
+    plain, *others = zip(*(on_cores(1, partial(epoch_rates, shards)) for _ in range(ROUNDS)), strict=True)
     for kind, rates in zip(_KINDS[1:], others, strict=True):
         report_ratio(f"{kind}, against the plain loader", rates, plain, 0.8)
     ungrouped, grouped = (on_cores(1, partial(padding, shards, kind)) for kind in ("plain", "similar_length"))
@@ -81,10 +81,19 @@ def bytes_for_each_sample(shards: Path, kind: str) -> tuple[float, float]:
     return held / len(dataset), peak / len(dataset)
 
 
-def epoch_rate(shards: Path, kind: str) -> float:
-    """Of an epoch's first batches, with the planning of the whole epoch."""
-    loader = _loader(_chosen(shards, kind), kind)
-    return rate(lambda: sum(len(batch["__key__"]) for batch in islice(loader, _TIMED_BATCHES)))
+def epoch_rates(shards: Path) -> list[float]:
+    """Of each kind's first batches, with the planning of its whole epoch.
+
+    The kinds take short turns, since a shared machine's speed drifts by more than they differ.
+    """
+    passes = {kind: chain(_loader(_chosen(shards, kind), kind)) for kind in _KINDS}  # A pass begins when it is read.
+    n_samples, seconds = dict.fromkeys(_KINDS, 0), dict.fromkeys(_KINDS, 0.0)
+    for _ in range(_TIMED_BATCHES // _BATCHES_IN_A_TURN):
+        for kind, batches in passes.items():
+            started = time.perf_counter()
+            n_samples[kind] += sum(len(batch["__key__"]) for batch in islice(batches, _BATCHES_IN_A_TURN))
+            seconds[kind] += time.perf_counter() - started
+    return [n_samples[kind] / seconds[kind] for kind in _KINDS]
 
 
 def padding(shards: Path, kind: str) -> float:
