@@ -52,7 +52,7 @@ test-integration: $(READY_TO_TEST) $(WEED)
 	$(BIN)/pytest -n 2 -m slow
 	$(BIN)/python tests/integration/fetch_models.py
 	PATH="$(CURDIR)/$(dir $(WEED)):$$PATH" unshare --net $(if $(filter 0,$(shell id -u)),,--map-root-user) \
-		sh -c 'ip link set lo up && exec "$$@"' - $(BIN)/pytest tests/integration $(ARGS)
+		sh -c 'ip link set lo up && exec "$$@"' - $(BIN)/pytest -n 2 --dist loadgroup tests/integration $(ARGS)
 
 lint: $(READY_TO_TEST)
 	$(BIN)/ruff check .

@@ -17,6 +17,14 @@ from helpers import ROOT
 from wdsproc.format.storage import remote
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One worker runs all that needs the demo, which is slow to make. The other has the servers and their ports."""
+    for item in items:
+        if item.path.parent == Path(__file__).parent:
+            item.add_marker(pytest.mark.xdist_group("demo" if "checkout" in item.fixturenames else "servers"))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def closed_network(request):
     if [name for _, name in socket.if_nameindex()] != ["lo"] and _has_route():
