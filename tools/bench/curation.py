@@ -109,7 +109,9 @@ def packing(folder: Path) -> None:
     table, output = folder / "table.parquet", folder / "out"
     for title, pictures, n_rows in (("thumbnails", _thumbnails, N_THUMBNAILS), ("photos", _photos, N_PHOTOS)):
         on_cores(2, partial(write_parquet, table, pictures, n_rows))
-        compare(f"pack Parquet, {title}", 2, partial(our_rate, table, output), partial(loop_rate, table, output), 3)
+        ours = partial(our_rate, table, output)
+        compare(f"pack Parquet, {title}", 2, ours, partial(loop_rate, table, output), 3)
+    compare("the photos, against a copy and fsync", 2, ours, partial(synced_copy_rate, table, output), None)
     peaks, sizes = [], []
     for n_rows in (N_PHOTOS // 2, N_PHOTOS * 2):
         on_cores(2, partial(write_parquet, table, _photos, n_rows, rows_in_group=n_rows))
@@ -174,6 +176,19 @@ def loop_rate(table: Path, output: Path) -> float:
     output.mkdir()
     rows = datasets.IterableDataset.from_parquet(str(table)).cast_column("image", datasets.Image(decode=False))
     return rate(loop)
+
+
+def synced_copy_rate(table: Path, output: Path) -> float:
+    """The photos' shards are as large as their table, so this is what the disk allows."""
+
+    def copy() -> int:
+        with open(shutil.copy(table, output), "ab") as file:
+            os.fsync(file.fileno())
+        return N_PHOTOS
+
+    shutil.rmtree(output, ignore_errors=True)
+    output.mkdir()
+    return rate(copy)
 
 
 def cost(*arguments: object) -> Cost:
