@@ -210,3 +210,9 @@ def test_a_damaged_shard_that_is_restored_with_its_time_is_read(made, tmp_path):
         ShardDataset(out)[0]
     shutil.copy2(made / "out/s0.tar", out / "s0.tar")
     assert ShardDataset(out)[0]["txt"] == "sample 0"
+
+
+def test_an_open_dataset_in_place_of_an_address_is_refused_before_it_is_read(tmp_path):
+    write_tar(tmp_path / "s.tar", {"a.json": b"{}", "b.json": b"damaged, so that reading it would raise"})
+    with pytest.raises(UsageError, match="by a path or URL, or a list of them, not by a ShardDataset"):
+        ShardDataset(ShardDataset(tmp_path))

@@ -18,10 +18,18 @@ _HTTP = re.compile(r"(\w+::)*https?://", re.IGNORECASE)
 
 
 def as_list(addresses: Addresses) -> list[str]:
-    listed = [addresses] if isinstance(addresses, str | os.PathLike) else list(addresses)
+    listed = []
+    # Each is checked as it comes, because listing an open dataset would read all of its samples.
+    for address in [addresses] if isinstance(addresses, str | os.PathLike) else addresses:
+        if not isinstance(address, str | os.PathLike):
+            raise UsageError(
+                f"name the shards by a path or URL, or a list of them, not by a {type(addresses).__name__} "
+                f"that holds a {type(address).__name__}"
+            )
+        listed.append(os.fspath(address))
     if not listed:
         raise UsageError("the list of shards is empty")
-    return [os.fspath(address) for address in listed]
+    return listed
 
 
 def is_remote(address: str) -> bool:
