@@ -14,7 +14,8 @@ def pack(tmp_path, files, *options):
 
 def test_classes_are_numbered_in_sorted_order(tmp_path):
     files = {"dog/1.jpg": "d", "train/1.jpg": "t", "Zebra/far/1.jpg": "z", "dog/1.txt": "woof", "LICENSE.txt": ""}
-    assert "in no class folder: 1" in pack(tmp_path, files, "--labels").stdout
+    summary = pack(tmp_path, files, "--labels").stdout
+    assert "in no class folder: 1" in summary and "classes: 3 (Zebra, dog, train)" in summary
     assert info_in(tmp_path / "out")["classes"] == ["Zebra", "dog", "train"]
     assert members_in(tmp_path / "out") == {
         "dog/1.jpg": b"d",

@@ -107,6 +107,22 @@ def test_other_columns_become_valid_json(tmp_path):
     }
 
 
+def test_a_float32_keeps_its_digits_and_so_meets_its_threshold(tmp_path):
+    single = pa.float32()
+    columns = {
+        "score": pa.array([0.7, 0.3, None], single),
+        "vector": pa.array([[0.1, 1e-30], [float("nan"), 3e38], [None, 2]], pa.list_(single, 2)),
+        "boxes": pa.array([[{"p": 0.9}], [], None], pa.list_(pa.struct({"p": single}))),
+    }
+    command("pack", "table", write_parquet(tmp_path / "t.parquet", columns), tmp_path / "out")
+    assert list(members_in(tmp_path / "out").values()) == [
+        {"score": 0.7, "vector": [0.1, 1e-30], "boxes": [{"p": 0.9}]},
+        {"score": 0.3, "vector": [None, 3e38], "boxes": []},
+        {"score": None, "vector": [None, 2], "boxes": None},
+    ]
+    assert len(wdsproc.ShardDataset(tmp_path / "out").where("json.score >= 0.7")) == 1
+
+
 def test_every_format_gives_the_same_shards(tmp_path):
     rows = [{"id": "007", "path": "a.JPEG", "n": 1, "x": 0.5}, {"id": "a.b", "path": "sub/b", "n": None, "x": 2.0}]
     files = {

@@ -99,6 +99,16 @@ def test_quotes_in_a_plain_tsv_file_swallow_no_row(tmp_path, captions):
     assert [row["caption"] for row in rows] == captions
 
 
+def test_a_quoted_cell_of_a_tsv_file_may_hold_tabs_and_lines(tmp_path):
+    rows, _ = pack(tmp_path, "t.tsv", 'id\ttext\n1\t"Name\tAge\nBob\t5"\n2\t"say ""x"""\n')
+    assert rows == [{"id": 1, "text": "Name\tAge\nBob\t5"}, {"id": 2, "text": 'say "x"'}]
+
+
+def test_a_tsv_file_that_fits_with_and_without_quotes_gives_a_warning(tmp_path):
+    rows, warnings = pack(tmp_path, "t.tsv", 'title\ttext\ncake\t"Take:\nflour\t200 g"\n')
+    assert len(rows) == 2 and "line 2 may enclose one cell or several rows" in warnings
+
+
 def test_two_stray_quotes_that_swallow_rows_give_a_warning(tmp_path):
     rows, warnings = pack(tmp_path, "t.csv", 'id,text\n1,"open\n2,middle\n3,pizza 12"\n4,last\n')
     assert len(rows) == 2 and "line 2 goes on over lines that look like rows" in warnings

@@ -111,6 +111,8 @@ class PackReport:
         lines = [describe_written(self.folder, self.info)]
         if self.fields:
             lines.append(f"  fields: {name_some(self.fields, 20)}")
+        if isinstance(classes := self.info.get("classes"), list):
+            lines.append(f"  classes: {len(classes):,} ({name_some(map(str, classes))})")
         lines += (f"  skipped {kind}: {number:,}" for kind, number in self.skipped.items())
         lines += (f"  {kind}: {len(found):,} ({name_some(found, 3)})" for kind, found in self.problems.items())
         return "\n".join(lines + ["  All are listed under pack_report in dataset_info.json."] * bool(self.problems))

@@ -34,6 +34,7 @@ class _File:
     separator: str
     has_padding: bool  # A space follows each separator.
     has_quotes: bool = True
+    doubtful_line: int = 0  # The quotes that open here may enclose one cell, or be plain characters in several rows.
 
     def records(self) -> Iterator[tuple[int, list[str]]]:
         """The rows that are not blank, each with the number of its first line."""
@@ -47,9 +48,6 @@ class _File:
         number = 1
         try:
             for cells in reader:
-                is_multiline = reader.line_num > number
-                if is_multiline and self.separator == "\t" and any("\t" in cell for cell in cells):
-                    raise csv.Error("the quotes enclose other rows")
                 if any(map(str.strip, cells)):
                     yield number, cells
                 number = reader.line_num + 1
@@ -129,7 +127,12 @@ class Delimited(Table):
             for path, names in self.columns.items()
             if (value := next(filter(_LOOKS_LIKE_VALUE.search, names), None))
         )
-
+        self.notes += (
+            f"the quotes in {file.path}, line {file.doubtful_line} may enclose one cell or several rows. All quotes "
+            "in that file are read as plain characters. If they enclose cells, save the table as CSV"
+            for file in self._files
+            if file.doubtful_line
+        )
         if merged:
             self.notes.append(f"a quoted cell in {merged} goes on over lines that look like rows. Check its quotes")
 
@@ -165,11 +168,19 @@ def _recognised(path: Path) -> _File:
     usual = next((it for it in "\t;" if sum(it in line for line in below) > max(1, len(below) / 2)), usual)
     separator = stated or ("\t" if "\t" in header else max(usual + _SEPARATORS, key=header.count))
     file = _File(path, separator, has_padding=f"{separator} " in header)
-    if separator == "\t":
-        # A spreadsheet quotes the cells of a TSV file. Most programs do not, and then a quote is only a character.
-        try:
-            for _ in file.records():
-                pass
-        except _QuotingError:
-            return replace(file, has_quotes=False)
-    return file
+    return _with_likely_quoting(file) if separator == "\t" else file
+
+
+def _with_likely_quoting(quoted: _File) -> _File:
+    """A spreadsheet quotes the cells of a TSV file. Most programs do not, and then a quote is only a character."""
+    plain, doubtful_line = replace(quoted, has_quotes=False), 0
+    try:
+        for number, cells in quoted.records():
+            if not doubtful_line and any("\t" in cell and ("\n" in cell or "\r" in cell) for cell in cells):
+                doubtful_line = number
+    except _QuotingError:
+        return plain
+    # Where both readings fit the header, the plain one is safer, because it swallows no row.
+    if doubtful_line and len({len(cells) for _, cells in plain.records()}) == 1:
+        return replace(plain, doubtful_line=doubtful_line)
+    return quoted

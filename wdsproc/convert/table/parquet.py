@@ -60,8 +60,21 @@ def _values(column: pa.Array) -> list[Any]:
     """Times become text here, because Python's own types cannot hold nanoseconds."""
     if pa.types.is_timestamp(column.type) or pa.types.is_time(column.type):
         column = column.cast(pa.string())
+    # A float32 of 0.7 is a little less than a float64 of 0.7, but has to meet `json.score >= 0.7`. Its digits do.
+    if (as_digits := _float32_as(pa.string(), column.type)) != column.type:
+        column = column.cast(as_digits).cast(_float32_as(pa.float64(), column.type))
     values: list[Any] = column.to_pylist()
     return values
+
+
+def _float32_as(other: pa.DataType, kind: pa.DataType) -> pa.DataType:
+    """The type with another in place of each float32, also within lists and structs."""
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_float32_as(other, field.type)) for field in kind])
+    if isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType) and not pa.types.is_map(kind):
+        item = _float32_as(other, kind.value_type)
+        return kind if item == kind.value_type else pa.large_list(item)
+    return other if pa.types.is_float32(kind) else kind
 
 
 @contextmanager
