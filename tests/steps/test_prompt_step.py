@@ -91,6 +91,7 @@ def test_max_tokens_and_lists_of_captions(flux):
         np.testing.assert_allclose(several.outputs[""][position], expected["prompt.npy"], atol=1e-5)
         np.testing.assert_allclose(several.outputs["pooled"][position], expected["prompt_pooled.npy"], atol=1e-5)
     assert none.outputs[""].shape == (0, 20, 16) and "not text or a list of texts" in str(number)
+    assert none.counts == {"empty_lists": 1}
 
 
 def test_repeated_captions_are_encoded_once(job, flux, monkeypatch):
@@ -125,6 +126,8 @@ def test_a_large_negative_prompt_is_a_file_that_is_restored_and_passed_on(job, f
     reshard(job.out, job.folder / "resharded", ShardLimits())
     for folder in ("out", "copied", "resharded"):
         torch.testing.assert_close(wdsproc.negative_prompt(job.folder / folder), expected)
+    shutil.rmtree(job.folder / "copied/.wdsproc")
+    assert f"{file.name}: it is missing or damaged" in str(verify(job.folder / "copied"))
     job.write({}).run()
     assert not file.exists()
     with pytest.raises(UsageError, match="has no prompt step 'prompt'"):

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from wdsproc.errors import name_some
+from wdsproc.format.dataset.constant_files import files_of_steps, read_constant_file
 from wdsproc.format.dataset.discovery import ShardLocation
-from wdsproc.format.dataset.info import INFO_NAME, Info, is_from_run
+from wdsproc.format.dataset.info import INFO_NAME, Info, declared, is_from_run
 from wdsproc.format.dataset.ledger import MANIFEST
 from wdsproc.format.dataset.output_folder import STATE, OutputFolder, constants_name, notes_name, rejects_name
 from wdsproc.format.dataset.records import Record
@@ -15,12 +16,15 @@ _DAMAGED = "it is missing or damaged"
 
 
 def damaged_bookkeeping(store: OutputFolder, info: Info) -> dict[str, str]:
-    """What is wrong, by the file's name in the folder. A copy without any bookkeeping has nothing wrong with it."""
+    """What is wrong, by the file's name in the folder. A copy needs no bookkeeping, but for its large constants."""
     if not info and store.has_bookkeeping():
         return {INFO_NAME: "it is missing, so nothing tells whether all shards are there"}
+    constants = sorted(files_of_steps(declared(info, "steps")))
+    damaged = {name: _DAMAGED for name in constants if read_constant_file(store.folder, name) is None}
     if not (is_from_run(info) and store.has_bookkeeping()):
-        return {}
-    damaged = {} if store.read_state_file() else {STATE: _DAMAGED}
+        return damaged
+    if not store.read_state_file():
+        damaged[STATE] = _DAMAGED
     records = {stem: record for stem, record in store.ledger.read().by_stem.items() if record}
     if unrecorded := [it["url"] for it in info["shardlist"] if it["url"].removesuffix(".tar") not in records]:
         damaged[MANIFEST] = f"it has no sound record of {name_some(unrecorded)}"

@@ -33,9 +33,14 @@ def file_of(constant: Any) -> str | None:
     return name if isinstance(name, str) and _NAME.fullmatch(name) else None
 
 
+def files_of_steps(steps: Mapping[str, Any]) -> set[str]:
+    """The files that the constants of these steps, as `dataset_info.json` has them, refer to."""
+    return {name for step in steps.values() for name in map(file_of, step["constants"].values()) if name}
+
+
 def keep_constant_files(folder: Folder, steps: Mapping[str, Any], sources: Collection[str]) -> None:
     """Leave the folder with just the files of these steps. Those of inherited steps come from the `sources` folders."""
-    wanted = {name for step in steps.values() for name in map(file_of, step["constants"].values()) if name}
+    wanted = files_of_steps(steps)
     folder.remove({f"{_FOLDER}/{name}" for name in folder.entries(_FOLDER)} - wanted)
     for name in sorted(wanted):
         if read_constant_file(folder, name) is None:

@@ -148,5 +148,5 @@ class _PromptEncoder(CaptionEncoder):
         for position, (name, empty) in enumerate(zip(self._outputs, self._empty.arrays, strict=True)):
             each = [caption.arrays[position] for caption in captions]
             arrays[name] = each[0] if is_single else np.array(each, empty.dtype).reshape(-1, *empty.shape)
-        n_cut = sum(caption.was_cut for caption in captions)
-        return Result(arrays, {"cut_captions": n_cut} if n_cut else {})
+        counts = {"cut_captions": sum(caption.was_cut for caption in captions), "empty_lists": int(not captions)}
+        return Result(arrays, {name: number for name, number in counts.items() if number})
