@@ -200,3 +200,5 @@ def test_warnings_of_a_blend_with_other_names_and_of_too_many_shapes(tmp_path, c
     assert "only some datasets of this blend give latent, z" in capsys.readouterr().err
     assert len(list(make_loader(dataset, 2, num_workers=0, same_shape="z", drop_last=True))) == 5
     assert capsys.readouterr().err.count("leaves out 5 of its 15 samples") == 1
+    assert len(list(make_loader(dataset, 10, num_workers=0, similar_length="z", drop_last=True))) == 1
+    assert "leaves out 5 of its 15 samples, because its last step" in capsys.readouterr().err

@@ -11,7 +11,7 @@ import webdataset
 from torch.utils.data import DataLoader
 
 from helpers import Job, counting, encoded, npy, numbered, picture, pillow_rgb, snapshot, write_numbered, write_tar
-from wdsproc import SampleError, ShardDataset, ShardError, UsageError, make_loader
+from wdsproc import Blend, SampleError, ShardDataset, ShardError, UsageError, make_loader
 from wdsproc.format.storage.byte_sources import FileSource
 from wdsproc.viewer.starter import starter_recipe
 
@@ -214,5 +214,12 @@ def test_a_damaged_shard_that_is_restored_with_its_time_is_read(made, tmp_path):
 
 def test_an_open_dataset_in_place_of_an_address_is_refused_before_it_is_read(tmp_path):
     write_tar(tmp_path / "s.tar", {"a.json": b"{}", "b.json": b"damaged, so that reading it would raise"})
-    with pytest.raises(UsageError, match="by a path or URL, or a list of them, not by a ShardDataset"):
+    with pytest.raises(UsageError, match=r"by a path or URL, or a list of them, not by .*ShardDataset"):
         ShardDataset(ShardDataset(tmp_path))
+
+
+def test_a_blend_warns_of_a_field_that_was_made_in_two_ways(made, capsys):
+    Blend([ShardDataset(made / "whole"), ShardDataset(made / "foreign")])
+    assert "different models" not in capsys.readouterr().err
+    Blend([ShardDataset(made / "out").where("__key__ <> ''"), ShardDataset(made / "raw", join=[made / "rival"])])
+    assert "blend made a.npy with different models or options" in capsys.readouterr().err

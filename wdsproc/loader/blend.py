@@ -13,6 +13,7 @@ import numpy as np
 import xxhash
 
 from wdsproc.errors import UsageError, name_some
+from wdsproc.format.dataset.info import rival_fields
 from wdsproc.loader.epochs.blending import BlendOrder
 from wdsproc.loader.epochs.upcoming import Upcoming
 from wdsproc.loader.loadable import BatchRequest, Loadable
@@ -52,7 +53,7 @@ class Blend(Loadable):
         if 0 in quotas:
             warn(f"warning: a dataset of this blend never comes, since its share of {size:,} samples is less than one")
         self._sources = [source for (source, _), quota in zip(self._shares, quotas, strict=True) if quota]
-        _warn_of_other_names(self._sources)
+        _warn_of_unlike_sources(self._sources)
         self._quotas = [quota for quota in quotas if quota]
         self._counts = np.concatenate([source.counts for source in self._sources])
         self._first_shards = np.cumsum([0, *(len(source.counts) for source in self._sources)])
@@ -171,11 +172,13 @@ class Blend(Loadable):
         return numbers
 
 
-def _warn_of_other_names(sources: Sequence[Selectable]) -> None:
+def _warn_of_unlike_sources(sources: Sequence[Selectable]) -> None:
     known = {source.known_names for source in sources if source.known_names}
     if len(known) > 1:
         unshared = sorted(frozenset.union(*known) - frozenset.intersection(*known))
         warn(f"warning: only some datasets of this blend give {name_some(unshared)}. The others' samples get None")
+    if fields := rival_fields(source.info["steps"] for source in sources):
+        warn(f"warning: the datasets of this blend made {name_some(fields, 20)} with different models or options")
 
 
 def _shares(weights: list[float], datasets: Sequence[Loadable]) -> list[Fraction]:

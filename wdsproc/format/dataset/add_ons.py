@@ -12,7 +12,7 @@ from wdsproc.terminal import warn
 
 def check_add_ons(base: Dataset, add_ons: Sequence[Dataset]) -> None:
     """After this, the shards can be paired by stem, and each of an add-on's says what it was made from."""
-    if fields := rival_fields([dataset.info for dataset in (base, *add_ons)]):
+    if fields := rival_fields(declared(dataset.info, "steps") for dataset in (base, *add_ons)):
         raise UsageError(f"two of the joined datasets have different fields called {fields[0]}. Rename a step")
     for dataset in add_ons:
         name = name_of(dataset)

@@ -8,7 +8,15 @@ from typing import Any
 
 from wdsproc.errors import UsageError, name_some
 from wdsproc.format.dataset.discovery import ShardLocation, expand_braces, find_shards, shard_filenames
-from wdsproc.format.dataset.info import Info, is_ours, read_info, require_finished, rival_fields, step_of_field
+from wdsproc.format.dataset.info import (
+    Info,
+    declared,
+    is_ours,
+    read_info,
+    require_finished,
+    rival_fields,
+    step_of_field,
+)
 from wdsproc.format.storage.addresses import PIPE, Addresses, as_list, is_remote, join, public, resolved, split
 from wdsproc.terminal import warn
 
@@ -64,7 +72,7 @@ def open_dataset(addresses: Addresses, base: Path = Path()) -> Dataset:
         )
     if strays := dataset.unlisted():
         warn(f"warning: reading shards that their folder's dataset_info.json does not list: {name_some(strays)}")
-    if fields := rival_fields(dataset.infos.values()):
+    if fields := rival_fields(declared(info, "steps") for info in dataset.infos.values()):
         makers = filter(None, (step_of_field(info, fields[0]) for info in dataset.infos.values()))
         has_both_rules = len({"pictures" in step for step in makers}) > 1
         hint = ". Only some turned pictures upright. --force updates an older output" if has_both_rules else ""

@@ -192,11 +192,11 @@ def steps_selected(info: Info, selector: Selector) -> list[dict[str, Any]]:
     return [step for step in declared(info, "steps").values() if selector.positions(tuple(step["fields"]))]
 
 
-def rival_fields(infos: Iterable[Info]) -> list[str]:
-    """The fields that these datasets made with different models or options."""
+def rival_fields(steps_of_datasets: Iterable[Mapping[str, Any]]) -> list[str]:
+    """The fields that some datasets made with different models or options."""
     keys: dict[str, str] = {}
     rivals = []
-    for step in (step for info in infos for step in declared(info, "steps").values()):
+    for step in (step for steps in steps_of_datasets for step in steps.values()):
         rivals += [field for field in step["fields"] if keys.setdefault(field.lower(), step["key"]) != step["key"]]
     return list(dict.fromkeys(rivals))
 

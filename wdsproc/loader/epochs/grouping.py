@@ -61,12 +61,15 @@ class _Steps:
         n_dropped, n_shapes = int(self.buckets.n_dropped.sum()), len(self.buckets.n_dropped)
         n_padded = int((-self.buckets.sizes % self.shares.world_size).sum()) if self.shares.remainder == "pad" else 0
         n_samples = len(self.members) + n_dropped
+        cause = 'its last step is not full. Use smaller batches, or remainder="exact" without drop_last'
+        if n_shapes > 1:
+            cause = (
+                f"each of their {n_shapes:,} shapes has its own last step. "
+                "For shapes that differ in length, use similar_length"
+            )
         for verb, number in (("leaves out", n_dropped), ("repeats", n_padded)):
-            if n_shapes > 1 and number > _REMAINDER_WORTH_A_WARNING * n_samples:
-                warn(
-                    f"warning: an epoch {verb} {number:,} of its {n_samples:,} samples, because each of their "
-                    f"{n_shapes:,} shapes has its own last step. For shapes that differ in length, use similar_length"
-                )
+            if number > _REMAINDER_WORTH_A_WARNING * n_samples:
+                warn(f"warning: an epoch {verb} {number:,} of its {n_samples:,} samples, because {cause}")
 
     def taken(self) -> Iterator[np.ndarray]:
         for rank in range(self.shares.world_size):
