@@ -109,6 +109,11 @@ def test_a_tsv_file_that_fits_with_and_without_quotes_gives_a_warning(tmp_path):
     assert len(rows) == 2 and "line 2 may enclose one cell or several rows" in warnings
 
 
+def test_stray_quotes_swallow_no_row_of_a_tsv_file_with_trailing_tabs(tmp_path):
+    rows, _ = pack(tmp_path, "t.tsv", 'text\tn\n"open\t1\t\nb\t2\npizza 12"\t3\n')
+    assert [row["text"] for row in rows] == ['"open', "b", 'pizza 12"']
+
+
 def test_two_stray_quotes_that_swallow_rows_give_a_warning(tmp_path):
     rows, warnings = pack(tmp_path, "t.csv", 'id,text\n1,"open\n2,middle\n3,pizza 12"\n4,last\n')
     assert len(rows) == 2 and "line 2 goes on over lines that look like rows" in warnings

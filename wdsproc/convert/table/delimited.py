@@ -181,6 +181,15 @@ def _with_likely_quoting(quoted: _File) -> _File:
     except _QuotingError:
         return plain
     # Where both readings fit the header, the plain one is safer, because it swallows no row.
-    if doubtful_line and len({len(cells) for _, cells in plain.records()}) == 1:
+    if doubtful_line and _fits_header(plain):
         return replace(plain, doubtful_line=doubtful_line)
     return quoted
+
+
+def _fits_header(file: _File) -> bool:
+    try:
+        for _ in file.named_cells():
+            pass
+    except UsageError:
+        return False
+    return True
