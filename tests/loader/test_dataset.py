@@ -218,6 +218,11 @@ def test_an_open_dataset_in_place_of_an_address_is_refused_before_it_is_read(tmp
         ShardDataset(ShardDataset(tmp_path))
 
 
+def test_a_refused_list_of_addresses_shows_no_password():
+    with pytest.raises(UsageError, match=r"not by \[None, 'https://example\.invalid/a\.tar'\]"):
+        ShardDataset([None, f"https://user:{'secret' * 20}@example.invalid/a.tar"])
+
+
 def test_a_blend_warns_of_a_field_that_was_made_in_two_ways(made, capsys):
     Blend([ShardDataset(made / "whole"), ShardDataset(made / "foreign")])
     assert "different models" not in capsys.readouterr().err

@@ -22,7 +22,8 @@ def as_list(addresses: Addresses) -> list[str]:
     # Each is checked as it comes, because listing an open dataset would read all of its samples.
     for address in [addresses] if isinstance(addresses, str | os.PathLike) else addresses:
         if not isinstance(address, str | os.PathLike):
-            raise UsageError(f"name the shards by a path or URL, or a list of them, not by {addresses!r:.100}")
+            given = redact(repr(addresses))  # Once it is cut short, a password may no longer look like one.
+            raise UsageError(f"name the shards by a path or URL, or a list of them, not by {given:.100}")
         listed.append(os.fspath(address))
     if not listed:
         raise UsageError("the list of shards is empty")
