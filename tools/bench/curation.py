@@ -15,6 +15,7 @@ import numpy as np
 
 from bench.data import captions, mixed_photos, write_samples
 from bench.harness import compare, on_cores, rate, report
+from bench.run import copy_rate
 from bench.steps import peak_megabytes
 
 N_SAMPLES, WIDTH, PER_SHARD = 1_000_000, 384, 10_000
@@ -111,7 +112,9 @@ def packing(folder: Path) -> None:
         on_cores(2, partial(write_parquet, table, pictures, n_rows))
         ours = partial(our_rate, table, output)
         compare(f"pack Parquet, {title}", 2, ours, partial(loop_rate, table, output), 3)
-    compare("the photos, against a copy and fsync", 2, ours, partial(synced_copy_rate, table, output), None)
+    # The photos' shards are as large as their table, so a copy shows what the disk allows.
+    copy = partial(copy_rate, [str(table)], N_PHOTOS, output, syncs=True)
+    compare("the photos, against cp and fsync", 2, ours, copy, None)
     peaks, sizes = [], []
     for n_rows in (N_PHOTOS // 2, N_PHOTOS * 2):
         on_cores(2, partial(write_parquet, table, _photos, n_rows, rows_in_group=n_rows))
@@ -176,19 +179,6 @@ def loop_rate(table: Path, output: Path) -> float:
     output.mkdir()
     rows = datasets.IterableDataset.from_parquet(str(table)).cast_column("image", datasets.Image(decode=False))
     return rate(loop)
-
-
-def synced_copy_rate(table: Path, output: Path) -> float:
-    """The photos' shards are as large as their table, so this is what the disk allows."""
-
-    def copy() -> int:
-        with open(shutil.copy(table, output), "ab") as file:
-            os.fsync(file.fileno())
-        return N_PHOTOS
-
-    shutil.rmtree(output, ignore_errors=True)
-    output.mkdir()
-    return rate(copy)
 
 
 def cost(*arguments: object) -> Cost:

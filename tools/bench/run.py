@@ -30,8 +30,9 @@ def main(folder: Path) -> None:
     report("start-up: a whole run of one sample", f"{on_cores(1, partial(startup_seconds, tiny, out)):.2f} s")
     decode = partial(wdsproc_rate, "corner_pixels", shards[:4], out, 1)
     attach = partial(wdsproc_rate, "small_array", shards, out, 1)
-    compare("attach, against cp", 1, attach, partial(copy_rate, shards, out, False), None)
-    compare("attach, against cp and fsync", 1, attach, partial(copy_rate, shards, out, True), None)
+    copy = partial(copy_rate, shards, len(shards) * 1000, out)
+    compare("attach, against cp", 1, attach, partial(copy, syncs=False), None)
+    compare("attach, against cp and fsync", 1, attach, partial(copy, syncs=True), None)
     jobs = ("attach", "small_array", shards, None), ("decode", "corner_pixels", shards[:4], 5)
     for title, job, many, target in jobs:
         ours = partial(wdsproc_rate, job, many, out)
@@ -82,11 +83,11 @@ def wdsproc_rate(job: str, shards: list[str], output: Path, workers: int) -> flo
     return summary.n_out / run_seconds(summary, output)
 
 
-def copy_rate(shards: list[str], output: Path, syncs: bool) -> float:
+def copy_rate(files: list[str], n_samples: int, output: Path, syncs: bool) -> float:
     def copy() -> int:
-        subprocess.run(["cp", "--reflink=never", *shards, output], check=True)
+        subprocess.run(["cp", "--reflink=never", *files, output], check=True)
         subprocess.run(["sync", *output.iterdir()] if syncs else ["true"], check=True)
-        return len(shards) * 1000
+        return n_samples
 
     _clear(output)
     return rate(copy)
