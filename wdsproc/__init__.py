@@ -19,12 +19,14 @@ if TYPE_CHECKING:
     from wdsproc.loader.epochs.loader import make_loader
     from wdsproc.loader.frameworks.trainer import accept_loaders
     from wdsproc.loader.motion import MotionDataset
+    from wdsproc.steps.member import Member
 
 __all__ = [
     "ActionCodec",
     "Blend",
     "Goal",
     "LatentCodec",
+    "Member",
     "MotionCodec",
     "MotionDataset",
     "RunFailed",
@@ -52,6 +54,7 @@ _HOMES = {
     "MotionDataset": "loader.motion",
     "MotionCodec": "inference.motion_codec",
     "ActionCodec": "inference.action_codec",
+    "Member": "steps.member",
     "Goal": "inference.goal",
     "LatentCodec": "inference.latent_codec",
     "negative_prompt": "inference.negative_prompt",

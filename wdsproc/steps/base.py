@@ -65,7 +65,7 @@ class Contents:
     """What a step's main field is. Code outside `steps/` asks this, and never tests a step's name."""
 
     kind: Literal["embedding", "latent", "states", "tokens", "reward", "score", "unknown"] = "unknown"
-    of: Literal["pictures", "text", "motion", "actions", "unknown"] = "unknown"
+    of: Literal["pictures", "text", "motion", "actions", "audio", "unknown"] = "unknown"
     is_pooled: bool = False  # One row stands for all of a caption's tokens, or for all of a sequence's frames.
 
 
@@ -82,6 +82,8 @@ class Step(BaseModel, ABC):
     not_recorded: ClassVar[set[str]] = {"use", "batch_size", "compile", "precision", "revision"}
     # Options that YAML must not take for numbers, besides `version` and `revision`.
     read_as_text: ClassVar[tuple[str, ...]] = ()
+    # Its outcomes are `Clips`, which take the place of their sample and lack the member that it read.
+    cuts_samples: ClassVar[bool] = False
 
     use: str
     sources: Specs = Field(alias="from", min_length=1, max_length=1)

@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from wdsproc.errors import SampleError, as_rejection
+from wdsproc.format.samples.pending import Pending
 from wdsproc.steps.batching import BatchSize, Gatherer, Padding, Row
 
 
@@ -31,7 +32,17 @@ class Filtered:
     values: Sequence[Any]
 
 
-Outcome = Result | SampleError | Filtered | None  # None filters the sample out too.
+@dataclass(slots=True)
+class Clips:
+    """The sample becomes one sample for each of these results. If there is none, it was too short.
+
+    A decoding thread takes them one at a time. If that raises `SampleError`, the sample is rejected and gives no clip.
+    """
+
+    results: Iterable[Result]
+
+
+Outcome = Result | Clips | SampleError | Filtered | None  # None filters the sample out too.
 
 
 @dataclass(slots=True)
@@ -49,7 +60,7 @@ class StepCodeError(Exception):
 class Encoder:
     """One that needs no device gives its outcomes from `prepare`, and has none of the later methods."""
 
-    decodes_frames: ClassVar[bool] = False  # It gets `PendingFrames` instead of arrays.
+    takes_pending: ClassVar[tuple[type[Pending], ...]] = ()  # It gets such values undecoded, and decodes them itself.
     changes_inputs: ClassVar[bool] = False  # After a `forward` that failed, its rows must be prepared afresh.
     padding: Padding | None = None
 

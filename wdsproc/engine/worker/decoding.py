@@ -9,7 +9,7 @@ from typing import Any
 from wdsproc.engine.recipe.fingerprints import ResolvedStep
 from wdsproc.engine.worker.shard_work import Item, ShardWork
 from wdsproc.errors import SampleError, as_rejection
-from wdsproc.format.samples.pending import Pending, PendingFrames, decoded
+from wdsproc.format.samples.pending import Pending, decoded
 from wdsproc.steps.batching import Row
 from wdsproc.steps.encoder import Encoder, Outcome, Prepared
 
@@ -159,7 +159,7 @@ def _prepare(encoder: Encoder, samples: Sequence[StagedSample]) -> None:
 
 
 def _for_encoder(encoder: Encoder, value: Any) -> Any:
-    return value if encoder.decodes_frames and isinstance(value, PendingFrames) else decoded(value)
+    return value if isinstance(value, encoder.takes_pending) else decoded(value)
 
 
 def _next_piece(sample: StagedSample) -> list[Row]:

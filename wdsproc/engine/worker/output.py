@@ -17,6 +17,8 @@ from wdsproc.format.storage.atomic import PendingFile, Stamp
 from wdsproc.format.storage.limits import sample_limits
 from wdsproc.format.tar.write import TarWriter
 
+_PLAIN_TYPES = {"txt": "str", "json": "json"}
+
 
 class ShardOutput:
     def __init__(self, work: ShardWork) -> None:
@@ -102,7 +104,7 @@ class ShardOutput:
                 dtype, shape, _ = describe_npy(source.read(offset, min(size, NPY_HEADER_BYTES)))
                 self._kinds[field, dtype, shape] += 1
             else:
-                self._kinds[field, "str" if field.endswith(".txt") else "json", None] += 1
+                self._kinds[field, _PLAIN_TYPES.get(field.rpartition(".")[2], "bytes"), None] += 1
 
     def _claim(self, field: str, step: str) -> None:
         if field in self.work.task.keep and field.lower() in map(str.lower, self.work.input.index.fields):

@@ -8,6 +8,7 @@ import numpy as np
 from wdsproc.errors import SampleError
 from wdsproc.format.samples.arrays import encode_npy
 from wdsproc.format.samples.integers import exact_array, leaves
+from wdsproc.steps.member import Member
 
 _FEW_NUMBERS = 4096
 
@@ -27,6 +28,8 @@ def to_json(value: Any) -> str:
 
 def _encode(value: Any, dtype: str) -> tuple[str, bytes]:
     try:
+        if isinstance(value, Member):
+            return value.extension, value.data
         if isinstance(value, str):
             return "txt", value.encode()
         if isinstance(value, list) and not value:

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from wdsproc.errors import SampleError, UsageError
 from wdsproc.format.columns import headers
 from wdsproc.format.samples import codecs, images, text, video
-from wdsproc.format.samples.member import Member
+from wdsproc.format.samples.member import StoredMember
 from wdsproc.format.samples.pending import PendingFrames, as_sample_error, decoded
 from wdsproc.format.samples.sample import Sample
 from wdsproc.format.samples.selectors import KEY, Selector
@@ -18,7 +18,7 @@ SHARD = "__shard__"
 ABSENT = object()  # The sample has no such name. A JSON null is None instead.
 Path = tuple[str, ...]  # A name as SQL splits it, such as ("json", "aesthetic").
 
-_HEADER_READERS: dict[str, Callable[[str, Member, Path], Any]] = {
+_HEADER_READERS: dict[str, Callable[[str, StoredMember, Path], Any]] = {
     "npy": headers.of_array,
     **dict.fromkeys(images.EXTENSIONS, headers.of_picture),
     **dict.fromkeys(video.EXTENSIONS | headers.AUDIO_EXTENSIONS, headers.of_recording),
@@ -162,12 +162,12 @@ def _field_value(sample: Sample, position: int, wanted: Path) -> Any:
     if extension in _PLAIN_VALUES:
         value = codecs.decode(field, sample.read((position,))[0])
         return value.rstrip("\r\n") if extension in text.EXTENSIONS else value
-    member = Member(sample.sources[position], sample.offsets[position], sample.sizes[position])
+    member = StoredMember(sample.sources[position], sample.offsets[position], sample.sizes[position])
     if extension not in _HEADER_READERS:
         return headers.Header(bytes=member.size)
     try:
         if codecs.is_packed(field):
-            member = Member.of(codecs.gunzip(member.read()))
+            member = StoredMember.of(codecs.gunzip(member.read()))
         return _HEADER_READERS[extension](field, member, wanted)
     except Exception as error:
         raise as_sample_error(field, error) from None

@@ -7,7 +7,7 @@ import numpy as np
 
 from wdsproc.errors import SampleError, require_extra
 from wdsproc.format.samples import arrays, codecs, images, jpeg, video, video_files
-from wdsproc.format.samples.member import WHOLE_UP_TO, Member
+from wdsproc.format.samples.member import WHOLE_UP_TO, StoredMember
 from wdsproc.format.samples.options import Options
 
 AUDIO_EXTENSIONS = frozenset(["wav", "flac", "mp3", "ogg", "oga", "opus", "m4a", "aac"])
@@ -30,7 +30,7 @@ def bytes_needed(field: str, size: int) -> int:
     return 0 if is_recording and size > WHOLE_UP_TO else size
 
 
-def of_array(field: str, member: Member, wanted: tuple[str, ...]) -> Any:
+def of_array(field: str, member: StoredMember, wanted: tuple[str, ...]) -> Any:
     """A single number is its own column."""
     _, shape, _ = arrays.describe_npy(member.read_part(0, _NPY_BYTES))
     if math.prod(shape) == 1 and not wanted:
@@ -40,7 +40,7 @@ def of_array(field: str, member: Member, wanted: tuple[str, ...]) -> Any:
     return Header(shape=list(shape), length=shape[0] if shape else None)
 
 
-def of_picture(field: str, member: Member, wanted: tuple[str, ...]) -> Header:
+def of_picture(field: str, member: StoredMember, wanted: tuple[str, ...]) -> Header:
     """The size as a viewer shows it."""
     if header := jpeg.read_header(member.read_part(0, _JPEG_BYTES)):
         height, width = header.turn.size(header.height, header.width)
@@ -51,7 +51,7 @@ def of_picture(field: str, member: Member, wanted: tuple[str, ...]) -> Header:
     return Header(width=width, height=height)
 
 
-def of_recording(field: str, member: Member, wanted: tuple[str, ...]) -> Header:
+def of_recording(field: str, member: StoredMember, wanted: tuple[str, ...]) -> Header:
     if codecs.extension(field) in AUDIO_EXTENSIONS:
         return Header(seconds=_audio_seconds(member))
     header = Header()
@@ -64,7 +64,7 @@ def of_recording(field: str, member: Member, wanted: tuple[str, ...]) -> Header:
     return header
 
 
-def _audio_seconds(member: Member) -> float:
+def _audio_seconds(member: StoredMember) -> float:
     require_extra("video", "av")
     import av
 

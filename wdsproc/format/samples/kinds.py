@@ -7,7 +7,7 @@ from typing import Any
 
 from wdsproc.errors import SampleError, name_some
 from wdsproc.format.samples import codecs, images, picture_files, raw, tensors, text, video
-from wdsproc.format.samples.member import Member
+from wdsproc.format.samples.member import StoredMember
 from wdsproc.format.samples.options import Options
 from wdsproc.format.samples.pending import Pending, PendingGlob, as_sample_error, stacked
 from wdsproc.format.samples.sample import Sample
@@ -21,7 +21,7 @@ class Kind:
     extensions: frozenset[str] = frozenset()  # Those that are read as this kind without `as`.
     usual_names: frozenset[str] = frozenset()  # Those that are read so only by a step that wants this kind.
     recognises: Callable[[bytes], bool] | None = None  # By a member's first bytes, for a step that takes several kinds.
-    reads_parts: bool = False  # Its content is a `Member`, not bytes.
+    reads_parts: bool = False  # Its content is a `StoredMember`, not bytes.
     unpacks: bool = True  # A final `.gz` is unpacked first.
     can_be_searched: bool = False  # With a JMESPath expression.
 
@@ -86,7 +86,7 @@ def open_members(
             except Exception as error:
                 raise as_sample_error(field, error) from None
         return values
-    members = (Member(sample.sources[at], sample.offsets[at], sample.sizes[at]) for at in positions)
+    members = (StoredMember(sample.sources[at], sample.offsets[at], sample.sizes[at]) for at in positions)
     return [
         _open(field, member, candidates(field, named, wanted), options)
         for field, member in zip(fields, members, strict=True)
@@ -114,11 +114,11 @@ def _plain_kind(fields: tuple[str, ...], named: str | None, wanted: tuple[str, .
     return None if others or kind.reads_parts or any(map(codecs.is_packed, fields)) else kind
 
 
-def _open(field: str, member: Member, kinds: tuple[Kind, ...], options: Options) -> Any:
+def _open(field: str, member: StoredMember, kinds: tuple[Kind, ...], options: Options) -> Any:
     try:
         *choosy, last = kinds
         if last.unpacks and codecs.is_packed(field):
-            member = Member.of(codecs.gunzip(member.read()))
+            member = StoredMember.of(codecs.gunzip(member.read()))
         kind = next((kind for kind in choosy if kind.recognises and kind.recognises(member.head())), last)
         return kind.open(field, member if kind.reads_parts else member.read(), options)
     except Exception as error:

@@ -11,13 +11,13 @@ WHOLE_UP_TO = 8 << 20  # A smaller member is read at once.
 _BUFFER_BYTES, _HEAD_BYTES = 1 << 20, 64
 
 
-class Member(NamedTuple):
+class StoredMember(NamedTuple):
     source: Source
     offset: int
     size: int
 
     @classmethod
-    def of(cls, data: bytes) -> "Member":
+    def of(cls, data: bytes) -> "StoredMember":
         return cls(MemorySource(data), 0, len(data))
 
     def head(self) -> bytes:
@@ -41,7 +41,7 @@ class Member(NamedTuple):
 
 
 class _MemberFile(io.RawIOBase):
-    def __init__(self, member: Member) -> None:
+    def __init__(self, member: StoredMember) -> None:
         self._member, self._position = member, 0
 
     def readable(self) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 from wdsproc.errors import SampleError, require_extra
 from wdsproc.format.samples import codecs, jpeg, picture_files, text
 from wdsproc.format.samples.appearance import NO_TURN
-from wdsproc.format.samples.member import Member
+from wdsproc.format.samples.member import StoredMember
 from wdsproc.format.samples.options import Options, Size
 from wdsproc.format.samples.pending import Pending, as_sample_error
 from wdsproc.format.samples.video import PendingVideo
@@ -22,7 +22,7 @@ _PNG_BITS_AT, _PNG_COLOUR_TYPE_AT, _PNG_GREY_WITH_ALPHA = 24, 25, 4
 _FFMPEG_CODECS = {"PNG": "png", "TIFF": "tiff"}
 
 
-def open_raw(field: str, member: Member, options: Options) -> Pending:
+def open_raw(field: str, member: StoredMember, options: Options) -> Pending:
     if picture_files.is_picture(member.head()):
         return _RawPicture(field, member.read(), options)
     if codecs.extension(field) in codecs.DECODERS.keys() | codecs.JSON_EXTENSIONS | text.EXTENSIONS:

@@ -10,7 +10,7 @@ import numpy as np
 from wdsproc.errors import SampleError
 from wdsproc.format.samples import picture_files, video_files
 from wdsproc.format.samples.appearance import NO_TURN, Turn
-from wdsproc.format.samples.member import WHOLE_UP_TO, Member
+from wdsproc.format.samples.member import WHOLE_UP_TO, StoredMember
 from wdsproc.format.samples.options import Options, Size
 from wdsproc.format.samples.pending import PendingFrames, as_sample_error
 from wdsproc.format.storage import limits
@@ -28,7 +28,7 @@ _TIME_SLACK = 0.00075  # Matroska rounds timestamps to milliseconds.
 class PendingVideo(PendingFrames):
     """Times are in seconds from the video's first frame, whatever timestamp that has."""
 
-    def __init__(self, field: str, member: Member, options: Options) -> None:
+    def __init__(self, field: str, member: StoredMember, options: Options) -> None:
         super().__init__(min(member.size, WHOLE_UP_TO) + _DECODER_BYTES)
         self._field, self._member, self._options = field, member, options
         self._share, self._stride = 0.0, 1
@@ -84,7 +84,7 @@ class PendingVideo(PendingFrames):
 
 
 class _Video:
-    def __init__(self, member: Member) -> None:
+    def __init__(self, member: StoredMember) -> None:
         self._file: IO[bytes] = member.open()
 
     def turn(self, first: "VideoFrame", orientation: str) -> Turn:
@@ -132,7 +132,7 @@ class _Video:
 class _Animation(_Video):
     """Each frame is drawn over the one before, so there is no seeking."""
 
-    def __init__(self, member: Member) -> None:
+    def __init__(self, member: StoredMember) -> None:
         self._data = member.read()
 
     def turn(self, first: "VideoFrame", orientation: str) -> Turn:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 
+from wdsproc.format.samples.pending import PendingFrames
 from wdsproc.format.storage import limits
 from wdsproc.models.device import compiled, exact_inference
 from wdsproc.models.transfer import Device, Download
@@ -48,7 +49,7 @@ class _Run(NamedTuple):
 
 
 class FramesEncoder(Encoder):
-    decodes_frames = True
+    takes_pending = (PendingFrames,)
 
     def __init__(
         self,

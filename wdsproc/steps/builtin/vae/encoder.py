@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from wdsproc.errors import SampleError
+from wdsproc.format.samples.pending import PendingFrames
 from wdsproc.format.storage import limits
 from wdsproc.models.device import compiled, exact_inference
 from wdsproc.models.diffusion.framing import Fit
@@ -27,7 +28,7 @@ class _Sample(NamedTuple):
 
 
 class VaeEncoder(Encoder):
-    decodes_frames = True
+    takes_pending = (PendingFrames,)
 
     def __init__(self, step: VaeStep, vae: Vae, device: Device) -> None:
         super().__init__()
