@@ -142,9 +142,10 @@ def visible(folder):
 
 def as_first_release(output):
     """Take out of an output's bookkeeping all that the first release did not write."""
-    later = {"checksum", "notes", "rejects", "pins", "retry_rejected", "is_first_release"}
+    later = {"checksum", "notes", "rejects", "pins", "retry_rejected", "is_first_release", "table", "rename", "clips"}
     hidden = output / ".wdsproc"
-    shutil.rmtree(hidden / "journal", ignore_errors=True)
+    for folder in ("journal", "results"):
+        shutil.rmtree(hidden / folder, ignore_errors=True)
     for path in [*hidden.glob("manifest.jsonl"), *hidden.glob("records/*"), hidden / "run.json"]:
         dropped = later - {"pins"} if path.name == "run.json" else later
         lines = (json.loads(line) for line in path.read_text().splitlines())

@@ -64,7 +64,7 @@ def matching(job, pattern):
 @pytest.mark.parametrize(
     ("damage", "pattern", "named", "n_encoded"),
     [
-        (lose, "notes", "notes/s0.jsonl", {"a": 2, "s": 2}),  # Only the notes say why a sample was left out.
+        (lose, "notes", "notes/s0.jsonl", {"a": 2, "s": 2}),
         (cut, "notes/s0.jsonl", "notes/s0.jsonl", {"a": 1, "s": 1}),
         (lose, "constants", "constants/", {}),
         (cut, "constants/*", "constants/", {}),
@@ -84,7 +84,8 @@ def test_verify_names_a_loss_and_the_next_run_mends_it(done, damage, pattern, na
         damage(path)
     verdict = verify(done.out)
     assert not verdict.is_ok and f".wdsproc/{named}" in str(verdict) and "OK" not in str(verdict)
-    assert done.run().encoded == n_encoded
+    # In the first release, only the notes say why a sample was left out. Now the tables of results do too.
+    assert done.run().encoded == (n_encoded if is_first_release else {})
     assert visible(done.out) == before and done.info()["steps"]["a"]["constants"] == {"factor": 2}
     assert list(done.rejected()) == ["0005"] and read_tar(done.out / ".wdsproc/rejects/s1.members") == numbered([5])
     assert verify(done.out).is_ok and not done.run().workers
@@ -95,7 +96,8 @@ def test_a_changed_bit_in_the_notes_drops_no_good_sample(done, is_first_release)
     if is_first_release:
         as_first_release(done.out)
     change_quietly(done.out / ".wdsproc/notes/s0.jsonl", b'"0001"', b'"0003"')
-    assert done.write(STEPS | {"b": counting("Scale", tag="b")}).run().encoded == {"a": 1, "s": 1, "b": 7}
+    again = {"a": 1, "s": 1} if is_first_release else {}
+    assert done.write(STEPS | {"b": counting("Scale", tag="b")}).run().encoded == again | {"b": 7}
     assert list(done.arrays("b.npy")) == ["0000", "0002", "0003", "0004", "0006", "0007", "0008"]
 
 
@@ -136,6 +138,7 @@ def test_a_random_step_that_is_run_again_for_its_counts_takes_its_readers_along(
     steps = {"a": {"use": "steps.py:view", "from": "webp"}, "b": {"use": "steps.py:copy", "from": "a.npy"}}
     assert job.write(steps).run().outputs[0].counts["a"]
     lose(job.out / ".wdsproc/notes")
+    lose(job.out / ".wdsproc/results")
     assert job.run().encoded == {"a": 1, "b": 1} and job.members()["k.a.npy"] == job.members()["k.b.npy"]
 
 

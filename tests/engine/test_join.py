@@ -64,7 +64,7 @@ def test_only_the_steps_that_read_a_changed_add_on_run_again(job):
     job.run()
     assert job.arrays("again.npy") == {"0001": 8, "0002": 16}
     calls = job.calls()
-    assert (calls["own"], calls["twice"], calls["again"]) == (5 - 2, 6, 6)
+    assert (calls["own"], calls["twice"], calls["again"]) == (2, 5, 5)  # The weight of sample 0 is still 0.
 
 
 def test_each_split_joins_its_own_folder_and_a_lacking_shard_is_named(job, capsys):

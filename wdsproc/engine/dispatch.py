@@ -3,11 +3,14 @@
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from wdsproc.engine.launch.launcher import Launcher
-from wdsproc.engine.messages import Failed, Finished, Task
+from wdsproc.engine.messages import Earlier, Failed, Finished, Task
 from wdsproc.engine.planning import commit
+from wdsproc.engine.planning.earlier import borrow_constants, find_earlier
+from wdsproc.engine.planning.other_outputs import EarlierOutput
 from wdsproc.engine.planning.plan import Plan, Todo
 from wdsproc.engine.summary import RunSummary
 from wdsproc.engine.tracker import Tracker
@@ -18,13 +21,26 @@ from wdsproc.terminal import Progress
 _FAILURES_IN_A_ROW = 3
 
 
-def dispatch(plans: Sequence[Plan], launcher: Launcher, summary: RunSummary, pins: dict[str, Any]) -> bool:
+def dispatch(
+    plans: Sequence[Plan],
+    others: Sequence[EarlierOutput],
+    launcher: Launcher,
+    summary: RunSummary,
+    pins: dict[str, Any],
+) -> bool:
     """Whether a streak of failures stopped the work early."""
+    earlier = [find_earlier(plan, others, plan.store.folder) for plan in plans]
+    without_constants = [borrow_constants(plan, others) if plan.todo else frozenset() for plan in plans]
     failed_before = [set(plan.store.failed_stems()) for plan in plans]
     pending = [(number, todo) for number, plan in enumerate(plans) for todo in plan.todo]
     # Such a streak stops a run, so shards that failed before go last, where they block nothing.
     pending.sort(key=lambda pair: pair[1].location.stem in failed_before[pair[0]])
-    tasks = [_task(number, plans[at], todo) for number, (at, todo) in enumerate(pending)]
+    tasks = [
+        replace(
+            task_for(number, plans[at], todo, earlier[at][todo.location.stem]), load_if_reused=without_constants[at]
+        )
+        for number, (at, todo) in enumerate(pending)
+    ]
     journals, n_finished = [Journal(plan.store.folder) for plan in plans], Counter[int]()
     streak, n_left = 0, len(tasks)
     with Progress("wdsproc", is_long=True) as progress:
@@ -55,7 +71,7 @@ def dispatch(plans: Sequence[Plan], launcher: Launcher, summary: RunSummary, pin
     return n_left > 0
 
 
-def _task(number: int, plan: Plan, todo: Todo) -> Task:
-    shard, keep, max_rejects = todo.location, plan.recipe.keep, plan.recipe.max_rejects
-    add_ons = plan.input.add_ons_of(shard)
-    return Task(number, shard, plan.store, plan.steps, keep, max_rejects, add_ons, todo.previous, load=todo.load)
+def task_for(number: int, plan: Plan, todo: Todo, earlier: Earlier) -> Task:
+    shard, recipe = todo.location, plan.recipe
+    options = recipe.keep, recipe.max_rejects, plan.input.add_ons_of(shard), recipe.rename
+    return Task(number, shard, plan.store, plan.steps, *options, earlier, load=todo.load)

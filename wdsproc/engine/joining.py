@@ -50,15 +50,10 @@ class OpenAddOns:
             sample = sample.overlaid(index.sample(index.position_of[sample.key], file.source))
         return sample if len(self._opened) == len(self._add_ons) else None
 
-    def read_by(self, steps: Sequence[ResolvedStep]) -> dict[str, list[str]]:
-        """By step, the digests of the add-on shards that its values depend on, also through the steps that it reads."""
-        digests: dict[str, list[str]] = {}
-        for step in steps:
-            selectors = step.step.selectors if self._opened else []
-            own = [
-                file.digest()
-                for file, index in self._opened
-                if any(selector.positions(layout) for selector in selectors for layout in index.layouts)
-            ]
-            digests[step.name] = list(dict.fromkeys(own + [it for name in step.reads for it in digests[name]]))
-        return digests
+    def read_by(self, step: ResolvedStep) -> list[str]:
+        """The digests of the add-on shards whose fields a step reads."""
+        return [
+            file.digest()
+            for file, index in self._opened
+            if any(selector.positions(layout) for selector in step.selectors for layout in index.layouts)
+        ]

@@ -1,17 +1,31 @@
 """What a launcher tells a worker, and what the worker reports."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from wdsproc.engine.recipe.fingerprints import ResolvedStep
 from wdsproc.engine.recipe.inputs import AddOnShard
 from wdsproc.engine.recipe.recipe import MaxRejects
+from wdsproc.engine.recipe.renaming import Renaming
+from wdsproc.engine.reuse.index import TableFile
 from wdsproc.errors import WdsprocError
 from wdsproc.format.dataset.discovery import ShardLocation
 from wdsproc.format.dataset.output_folder import OutputFolder
 from wdsproc.format.dataset.records import Record
 from wdsproc.format.samples.selectors import FieldFilter
 from wdsproc.format.storage.atomic import Stamp
+
+
+@dataclass(frozen=True, slots=True)
+class Earlier:
+    """Where a shard's results may be found."""
+
+    own: tuple[TableFile, ...] = ()  # Of what was made under its name, or from its content.
+    shared: tuple[TableFile, ...] = ()  # Of shards that its samples may have come from. All tasks have the same.
+    record: Record | None = None  # Made from the same content. If it has no table, one is rebuilt.
+    identities: dict[str, dict[str, Any]] = field(default_factory=dict)  # What the record's fingerprints cover.
+    retry_rejected: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,9 +39,11 @@ class Task:
     keep: FieldFilter
     max_rejects: MaxRejects
     add_ons: tuple[AddOnShard, ...]
-    previous: Record | None = None  # An earlier output, in which to look for results that are still valid.
+    rename: Renaming
+    earlier: Earlier = field(default_factory=Earlier)
     first: int | None = None  # Only so many samples, for a trial.
     load: frozenset[str] = frozenset()  # Steps to load even if no sample needs them, because their constants are lost.
+    load_if_reused: frozenset[str] = frozenset()  # Steps whose constants could not be copied with their results.
 
 
 @dataclass(frozen=True)
@@ -62,6 +78,7 @@ class Finished:
     encoded: dict[str, int]  # By step.
     seconds: dict[str, float]  # By stage.
     began_at: float
+    reused: dict[str, int]  # By step.
 
 
 @dataclass(frozen=True)

@@ -7,19 +7,21 @@ from pathlib import Path
 from typing import Any, Literal, overload
 
 from wdsproc.engine.dispatch import dispatch
+from wdsproc.engine.forecast import DryRun, forecast
 from wdsproc.engine.launch.devices import Devices
 from wdsproc.engine.launch.launcher import Launcher
 from wdsproc.engine.launch.local_pool import LocalPool
 from wdsproc.engine.launch.ray_pool import RayCluster
 from wdsproc.engine.launch.torchrun import leave_together
 from wdsproc.engine.planning import commit
+from wdsproc.engine.planning.other_outputs import OtherOutputs
 from wdsproc.engine.planning.parts import Part
 from wdsproc.engine.planning.plan import Plan, make_plan
 from wdsproc.engine.planning.settling import settle
 from wdsproc.engine.recipe.inputs import open_input
 from wdsproc.engine.recipe.preflight import check_fields
 from wdsproc.engine.recipe.recipe import RecipeSource, load_recipe
-from wdsproc.engine.summary import DryRun, OutputSummary, RunFailed, RunSummary
+from wdsproc.engine.summary import OutputSummary, RunFailed, RunSummary
 from wdsproc.engine.trial import Trial, try_recipe
 from wdsproc.errors import UsageError, WdsprocError, redact
 from wdsproc.format.dataset.output_folder import OutputFolder
@@ -71,12 +73,13 @@ def run(  # type: ignore[misc]
         stores = [OutputFolder(split.output, str(own) if own else None, scratch_folder) for split in checked.splits]
         states = [store.read_state() for store in stores]
         earlier = [(store, state) for store, state in zip(stores, states, strict=True) if state and not force]
+        others = OtherOutputs([], []) if force else OtherOutputs.open(checked, scratch_folder)
         infos = [info for dataset in inputs for info in dataset.infos.values()]
         add_on_infos = [info for dataset in inputs for info in dataset.add_on_infos]
         upstream = Upstream(infos, [split.output for split in checked.splits], add_on_infos)
-        steps, pins = settle(checked, earlier, upstream, (cluster or devices).has_bfloat16)
+        steps, pins = settle(checked, earlier, others.found, upstream, (cluster or devices).has_bfloat16)
         if try_samples is not None:
-            check_fields(inputs[0], steps, checked.keep, scratch_folder)
+            check_fields(inputs[0], steps, checked, scratch_folder)
             return try_recipe(checked, inputs, steps, try_samples, devices, scratch_folder)
 
         # A new folder is locked only after the checks, so that a refused run leaves nothing behind.
@@ -88,9 +91,10 @@ def run(  # type: ignore[misc]
             make_plan(checked, *pair, steps, own, force, retry_rejected) for pair in zip(inputs, stores, strict=True)
         ]
         _check(plans, prune, scratch_folder)
+        if n_pending := sum(len(plan.todo) for plan in plans):
+            others.check(steps)
         if dry_run:
-            return DryRun.of(plans)
-        n_pending = sum(len(plan.todo) for plan in plans)
+            return DryRun.of(plans, [forecast(plan, others.found) for plan in plans])
         pool = None
         if n_pending:
             pool = cluster.pool(plans) if cluster else LocalPool(devices.slots(n_pending), len(steps), checked.folder)
@@ -104,13 +108,13 @@ def run(  # type: ignore[misc]
         for plan in plans:
             commit.begin(plan, pins)
 
-        summary, stopped_early = RunSummary(workers=pool.labels if pool else []), False
+        summary, stopped_early = RunSummary(workers=pool.labels if pool else [], step_names=list(checked.steps)), False
         for plan in plans:
             if not plan.todo:
                 commit.finish_if_done(plan, pins)
         if pool:
             with Launcher(pool, shard_timeout) as launcher:
-                stopped_early = dispatch(plans, launcher, summary, pins)
+                stopped_early = dispatch(plans, others.found, launcher, summary, pins)
     summary.outputs, summary.seconds = [OutputSummary.of(plan) for plan in plans], time.monotonic() - started
     if part == "auto":
         leave_together(redact(checked.splits[0].output), bool(summary.failures))
@@ -124,4 +128,4 @@ def _check(plans: Sequence[Plan], prune: bool, scratch: Path | None) -> None:
         if not prune:
             plan.require_nothing_lost()
         if plan.todo:
-            check_fields(plan.input, plan.steps, plan.recipe.keep, scratch)
+            check_fields(plan.input, plan.steps, plan.recipe, scratch)

@@ -1,7 +1,6 @@
 """What a run did, or would do."""
 
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,10 +9,11 @@ from wdsproc import terminal
 from wdsproc.engine.messages import Finished
 from wdsproc.engine.planning.plan import Plan
 from wdsproc.errors import WdsprocError, name_some
+from wdsproc.format.dataset.records import ClipCounts
 from wdsproc.format.samples.pending import NOTICES
 from wdsproc.terminal import count
 
-_STAGE_ORDER = ("load", "read", "decode", "encode", "write", "publish", "wait")
+_STAGE_ORDER = ("load", "read", "reuse", "decode", "encode", "write", "publish", "wait")
 
 
 @dataclass
@@ -32,6 +32,7 @@ class OutputSummary:
     skipped: dict[str, int]
     counts: dict[str, dict[str, Any]]  # By step.
     n_not_joined: int | None = None  # The filtered samples that an add-on lacks, if the recipe has `join`.
+    clips: ClipCounts | None = None  # If the recipe cuts samples into clips.
 
     @classmethod
     def of(cls, plan: Plan) -> "OutputSummary":
@@ -53,19 +54,22 @@ class OutputSummary:
             skipped=dict(skipped),
             counts={step.name: found for at, step in enumerate(plan.steps) if (found := plan.step_counts(at))},
             n_not_joined=sum(record.n_not_joined for record in records) if plan.input.add_ons else None,
+            clips=plan.clip_counts(),
         )
 
     @property
     def n_in(self) -> int:
-        return self.n_out + self.n_filtered + self.n_rejected
+        n_gained = self.clips.n_clips - self.clips.n_cut if self.clips else 0
+        return self.n_out + self.n_filtered + self.n_rejected - n_gained
 
     def lines(self) -> list[str]:
         n_left = self.n_shards - self.n_processed - self.n_up_to_date
         shards = f"{self.n_processed:,} processed, {self.n_up_to_date:,} up to date"
         shards += f", {n_left:,} not done" if n_left else ""
         shards += f"; {self.n_empty:,} empty, and so not written" if self.n_empty else ""
-        samples = f"{self.n_in:,} in = {self.n_out:,} out + {self.n_filtered:,} filtered + {self.n_rejected:,} rejected"
-        rows = [("shards", shards), ("samples", samples + (" (`wdsproc inspect` says why)" if self.n_rejected else ""))]
+        rows = [("shards", shards), *sample_counts(self.n_in, self.n_out, self.n_filtered, self.n_rejected, self.clips)]
+        if self.n_rejected:
+            rows[-1] = rows[-1][0], f"{rows[-1][1]} (`wdsproc inspect` says why)"
         if self.n_in and not self.n_out:
             rows.append(("warning", "no sample is left, so there is no shard"))
         if self.skipped:
@@ -78,9 +82,26 @@ class OutputSummary:
         return [f"{self.path}: {'complete' if self.complete else 'unfinished'}", *terminal.table(rows)]
 
 
+def sample_counts(
+    n_in: int, n_out: int, n_filtered: int, n_rejected: int, clips: ClipCounts | None
+) -> list[tuple[str, str]]:
+    """A sum for the samples, and one for their clips."""
+    if clips is None:
+        return [("samples", f"{n_in:,} in = {n_out:,} out + {n_filtered:,} filtered + {n_rejected:,} rejected")]
+    dropped = f"{n_filtered - clips.n_filtered:,} filtered + {n_rejected - clips.n_rejected:,} rejected"
+    dropped_clips = f"{clips.n_filtered:,} filtered + {clips.n_rejected:,} rejected"
+    return [
+        ("samples", f"{n_in:,} in = {clips.n_cut:,} cut into clips + {dropped}"),
+        ("clips", f"{clips.n_clips:,} cut = {n_out:,} out + {dropped_clips}"),
+    ]
+
+
 @dataclass
 class RunSummary:
-    """The counts and timings of a run. `n_in` is `n_out + n_filtered + n_rejected`."""
+    """The counts and timings of a run. `n_in` is `n_out + n_filtered + n_rejected`.
+
+    With the step `clips`, `n_cut` of the samples gave `n_clips` clips, and that sum is `n_in - n_cut + n_clips`.
+    """
 
     outputs: list[OutputSummary] = field(default_factory=list)
     encoded: Counter[str] = field(default_factory=Counter)  # Samples that each step computed in this run.
@@ -89,10 +110,13 @@ class RunSummary:
     workers: list[str] = field(default_factory=list)  # Each one's device.
     seconds: float = 0.0
     work_began_at: float = 0.0  # When the first worker was up, by `time.time()`.
+    reused: Counter[str] = field(default_factory=Counter)  # Samples for which each step's result was already there.
+    step_names: list[str] = field(default_factory=list)
 
     def add(self, finished: Finished) -> None:
         self.work_began_at = min(self.work_began_at or finished.began_at, finished.began_at)
         self.encoded.update(finished.encoded)
+        self.reused.update(finished.reused)
         for stage, seconds in finished.seconds.items():
             self.stage_seconds[stage] = self.stage_seconds.get(stage, 0.0) + seconds
 
@@ -112,10 +136,23 @@ class RunSummary:
     def n_rejected(self) -> int:
         return sum(output.n_rejected for output in self.outputs)
 
+    @property
+    def n_cut(self) -> int:
+        return sum(output.clips.n_cut for output in self.outputs if output.clips)
+
+    @property
+    def n_clips(self) -> int:
+        return sum(output.clips.n_clips for output in self.outputs if output.clips)
+
     def __str__(self) -> str:
         lines = [line for output in self.outputs for line in output.lines()]
         if not self.workers:
             return "\n".join([*lines, "Nothing to do."])
+        if self.step_names:
+            results = (
+                (name, f"{self.reused[name]:,} reused, {self.encoded[name]:,} computed") for name in self.step_names
+            )
+            lines += ["Results in this run:", *terminal.table(results)]
         devices = ", ".join(dict.fromkeys(self.workers))
         lines.append(f"Took {terminal.duration(self.seconds)} with {count(len(self.workers), 'worker')} on {devices}.")
         if self.stage_seconds:
@@ -137,33 +174,3 @@ class RunFailed(WdsprocError):
             f"Mend the cause and run again; finished shards are kept.\n{shard}: {reason.splitlines()[0]}"
         )
         self.summary = summary
-
-
-@dataclass
-class DryRun:
-    """For each output folder, the number of shards that each reason applies to."""
-
-    reasons: dict[Path | str, dict[str, int]]
-    n_shards: dict[Path | str, int]
-    n_pending: dict[Path | str, int]
-    pruned: dict[Path | str, list[str]]
-
-    @classmethod
-    def of(cls, plans: Sequence[Plan]) -> "DryRun":
-        return cls(
-            {plan.store.path: Counter(reason for todo in plan.todo for reason in todo.reasons) for plan in plans},
-            {plan.store.path: len(plan.share) for plan in plans},
-            {plan.store.path: len(plan.todo) for plan in plans},
-            {plan.store.path: list(plan.lost) for plan in plans},
-        )
-
-    def __str__(self) -> str:
-        lines = []
-        for path, reasons in self.reasons.items():
-            total = count(self.n_shards[path], "shard")
-            pending = f"would process {self.n_pending[path]:,} of {total}"
-            lines.append(f"{path}: {pending if reasons else f'nothing to do, {total} up to date'}")
-            lines += (f"  {reason}, {number:,} of {total}" for reason, number in reasons.items())
-            if self.pruned[path]:
-                lines.append(f"  would discard {name_some(self.pruned[path])}")
-        return "\n".join(lines)

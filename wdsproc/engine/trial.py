@@ -14,11 +14,13 @@ from wdsproc.engine.messages import Failed, Finished, Notice, Task
 from wdsproc.engine.recipe.fingerprints import ResolvedStep
 from wdsproc.engine.recipe.inputs import Input
 from wdsproc.engine.recipe.recipe import Recipe
+from wdsproc.engine.summary import sample_counts
 from wdsproc.errors import WdsprocError
 from wdsproc.format.dataset.dataset import Dataset
 from wdsproc.format.dataset.discovery import ShardLocation
 from wdsproc.format.dataset.info import FieldSpec, add_specs
 from wdsproc.format.dataset.output_folder import OutputFolder
+from wdsproc.format.dataset.records import ClipCounts
 from wdsproc.format.tar.write import END_MARKER
 from wdsproc.terminal import count
 
@@ -33,10 +35,12 @@ class Trial:
     projected_samples: int = 0
     projected_seconds: float = 0.0
     projected_bytes: int = 0
+    clips: ClipCounts | None = None
 
     def __str__(self) -> str:
         rows = ((name, spec.dtype or "mixed", terminal.shape(spec.shape)) for name, spec in self.fields.items())
-        counts = f"{self.n_out:,} out + {self.n_filtered:,} filtered + {len(self.rejected):,} rejected"
+        sums = sample_counts(self.n_in, self.n_out, self.n_filtered, len(self.rejected), self.clips)
+        counts = sums[0][1].partition(" = ")[2] + "".join(f". Of {name}, {text}" for name, text in sums[1:])
         return "\n".join(
             [
                 f"Tried {count(self.n_in, 'sample')} = {counts}. Nothing was written.",
@@ -70,10 +74,12 @@ def try_recipe(
             wanted = n_samples - trial.n_in
             if not wanted:
                 break
-            task = Task(number, shard, store, steps, recipe.keep, recipe.max_rejects, add_ons[number], first=wanted)
+            options = recipe.keep, recipe.max_rejects, add_ons[number], recipe.rename
+            task = Task(number, shard, store, steps, *options, first=wanted)
             finished = _run_one(launcher, task)
             record = finished.record
             trial.n_in += record.n_in
+            trial.clips = record.clips and record.clips + (trial.clips or ClipCounts())
             trial.n_out += record.n_samples
             trial.n_filtered += record.n_filtered
             trial.rejected += (str(note) for note in store.read_notes(record) or () if note.outcome == "rejected")

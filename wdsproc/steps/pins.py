@@ -48,6 +48,12 @@ class Pins:
         """Whether the output holds results of this step, whichever steps it read."""
         return any({**earlier, READS: None} == {**identity, READS: None} for earlier in self._earlier_steps)
 
+    def was_run_as(self, identity: dict[str, Any]) -> bool:
+        """Whether the output holds results of a step whose identity has all these parts, and reads the same steps."""
+        return any(
+            it.items() >= identity.items() and it.get(READS) == identity.get(READS) for it in self._earlier_steps
+        )
+
     def revision(self, repository: str, named: str | None) -> str:
         """A hub model's commit. A branch or tag that the recipe names is looked up every time."""
         if named is not None:

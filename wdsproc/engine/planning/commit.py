@@ -5,10 +5,12 @@ from typing import Any
 
 from wdsproc.engine.planning.plan import Plan, make_plan
 from wdsproc.engine.recipe.fingerprints import describe_change, settled_choices
+from wdsproc.engine.recipe.preflight import is_cut
 from wdsproc.errors import UsageError
 from wdsproc.format.dataset.constant_files import keep_constant_files
 from wdsproc.format.dataset.info import (
     PINS_KEY,
+    RENAME_KEY,
     FieldSpec,
     Info,
     add_specs,
@@ -17,7 +19,9 @@ from wdsproc.format.dataset.info import (
     shard_entry,
     unfinished_info,
 )
+from wdsproc.format.dataset.output_folder import TABLES
 from wdsproc.format.dataset.records import Record
+from wdsproc.format.dataset.result_table import label_of
 from wdsproc.format.storage.remote import together
 from wdsproc.steps.pins import digest_of_json
 
@@ -35,6 +39,8 @@ def claim(plan: Plan, new_recipe: bool) -> None:
         "the list of steps": [step.name for step in plan.steps],
         **{f"step {step.name}": step.fingerprint for step in plan.steps},
     }
+    if rules := plan.recipe.rename.rules:
+        ours["rename"] = digest_of_json(list(rules.items()))
     if add_ons := plan.input.add_ons:
         ours["join"] = digest_of_json([[add_on.digest for add_on in of_shard] for of_shard in add_ons.values()])
     if new_recipe or not plan.is_done:
@@ -55,11 +61,9 @@ def begin(plan: Plan, pins: dict[str, Any]) -> None:
     state.pins, state.is_first_release = state.pins | pins, False
     state.identities |= {step.fingerprint: step.public_identity for step in plan.steps}
     store.remove_temporary_files()
-    of_others = {shard.stem for shard in plan.input.shards} - {shard.stem for shard in plan.share}
-    discarded = [stem for stem in plan.lost if stem not in of_others]
     if plan.part and not plan.is_done:  # The part that finishes the dataset hashes nothing of ours.
         together(store.ledger.write, plan.refreshed)
-    if not (plan.todo or discarded or plan.retired):
+    if not (plan.todo or plan.gone):
         if store.read_state_file() is None:
             store.write_state(state)
         return
@@ -72,10 +76,19 @@ def begin(plan: Plan, pins: dict[str, Any]) -> None:
     # Marked in their records, these shards are pending for other parts too, and after an interruption.
     retried = (todo.previous for todo in plan.todo if todo.previous and todo.previous.retry_rejected)
     together(store.ledger.write, retried)
-    # The state may be lost, and parts overwrite each other's. So the records too must say what is forced.
-    together(store.ledger.forget, (todo.location.stem for todo in plan.todo if "forced" in todo.reasons))
-    together(store.ledger.forget, discarded)
-    together(store.remove_shard, discarded)
+    _forget_forced_results(plan)
+
+
+def _forget_forced_results(plan: Plan) -> None:
+    """The state may be lost, and parts overwrite each other's. So no table or record may offer what is forced."""
+    store = plan.store
+    forced = {todo.location.stem for todo in plan.todo if plan.is_forced or todo.is_forced}
+    if not (forced or plan.is_forced):
+        return
+    stems = {shard.stem for shard in plan.input.shards}
+    tables = [name for name in store.folder.entries(TABLES) if label_of(name) in forced or label_of(name) not in stems]
+    store.folder.remove(f"{TABLES}/{name}" for name in tables)
+    together(store.ledger.forget, sorted(forced | {record.stem for record in plan.outdated} - stems))
 
 
 def finish_if_done(plan: Plan, pins: dict[str, Any]) -> None:
@@ -90,7 +103,7 @@ def finish_if_done(plan: Plan, pins: dict[str, Any]) -> None:
     choices = settled_choices(plan.steps)
     records = [latest.current[shard.stem] for shard in plan.input.shards]
     records = [record if record.pins == choices else replace(record, pins=choices) for record in records]
-    together(store.remove_shard, latest.retired)
+    together(store.remove_shard, latest.gone)
     store.ledger.fold(records, latest.record_files if plan.part else None)
     state.pins, state.pending, state.forced = pins, [], {}
     state.is_first_release = False
@@ -98,6 +111,7 @@ def finish_if_done(plan: Plan, pins: dict[str, Any]) -> None:
     store.write_state(state)
     store.keep_constants_of(state.identities)
     store.keep_notes_and_rejects_of(latest.current)
+    store.keep_results_of(records)
     store.forget_failures()
     info = _describe(latest, records)
     keep_constant_files(store.folder, info["steps"], plan.input.infos)
@@ -108,31 +122,49 @@ def finish_if_done(plan: Plan, pins: dict[str, Any]) -> None:
 
 
 def _describe(plan: Plan, records: list[Record]) -> Info:
-    inherited, keep = plan.input.info, plan.recipe.keep
-    fields = {name: spec for name, spec in declared(inherited, "fields").items() if name in keep}
+    inherited, recipe, new_name = plan.input.info, plan.recipe, plan.recipe.rename.name_of
+
+    def is_kept(field: str) -> bool:
+        return field in recipe.keep and not is_cut(field, plan.steps)
+
+    fields = {new_name(name): spec for name, spec in declared(inherited, "fields").items() if is_kept(name)}
     steps = {
         name: entry | {"fields": kept}
         for name, entry in declared(inherited, "steps").items()
-        if (kept := [field for field in entry["fields"] if field in keep])
+        if (kept := [new_name(field) for field in entry["fields"] if is_kept(field)])
     }
     specs: dict[str, FieldSpec] = {}
     for record in records:
         add_specs(specs, record.fields)
     n_samples = sum(record.n_samples for record in records)
     fields |= {name: spec.declaration(n_samples) for name, spec in specs.items()}
-    for position, step in enumerate(plan.steps):
-        suffixes = dict.fromkeys(suffix for record in records for suffix in record.steps[position].suffixes)
-        steps[step.name] = {
-            "key": step.fingerprint,
-            **step.provenance,
-            "fields": [step.name + suffix for suffix in suffixes],
-            "counts": plan.step_counts(position),
-            "constants": (plan.store.read_constants(step.fingerprint) or {}) if suffixes else {},
-        }
+    steps |= {step.name: _describe_step(plan, position, records) for position, step in enumerate(plan.steps)}
     shards = (
         shard_entry(record.stem, record.n_samples, record.output.size, record.output.digest, record.source.digest)
         for record in records
         if record.output
     )
     n_filtered, n_rejected = sum(record.n_filtered for record in records), sum(record.n_rejected for record in records)
-    return finished_info(inherited, shards, fields, steps, n_filtered, n_rejected)
+    info = finished_info(inherited, shards, fields, steps, n_filtered, n_rejected)
+    if clips := plan.clip_counts():
+        info |= {"n_cut": clips.n_cut, "n_clips": clips.n_clips}
+    return info | ({RENAME_KEY: recipe.rename.rules} if recipe.rename.rules else {})
+
+
+def _describe_step(plan: Plan, position: int, records: list[Record]) -> Info:
+    step = plan.steps[position]
+    suffixes = dict.fromkeys(suffix for record in records for suffix in record.steps[position].suffixes)
+    fields = [step.name + suffix for suffix in suffixes]
+    entry = {
+        "key": step.fingerprint,
+        **step.provenance,
+        "fields": list(map(plan.recipe.rename.name_of, fields)),
+        "counts": plan.step_counts(position),
+        "constants": (plan.store.read_constants(step.fingerprint) or {}) if suffixes else {},
+    }
+    # These two let the file stand in for lost records.
+    if entry["fields"] != fields:
+        entry["fields_before_rename"] = fields
+    if any(record.steps[position].add_ons for record in records):
+        entry["joined"] = True
+    return entry

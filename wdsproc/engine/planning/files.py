@@ -40,7 +40,7 @@ def same_inputs(
             if record.source.may_have_size(shard.size) if record else may_be_renamed:
                 suspects.append(shard)
     orphan_by_digest = {orphan.source.digest: orphan for orphan in reversed(orphans)}
-    for shard, digest in _digests(suspects):
+    for shard, digest in digests_of(suspects):
         old = records.get(shard.stem) or orphan_by_digest.get(digest)
         if old and old.source.digest == digest:
             source = old.source if old.is_rebuilt else FileIdentity(*shard.stamp, digest)
@@ -72,7 +72,7 @@ def check_outputs(
                 suspects[ShardLocation.of(store.folder.address, name, stamp)].append((result, kind))
             else:
                 result.damaged += (kind,)
-    for file, digest in _digests(suspects):
+    for file, digest in digests_of(suspects):
         for result, kind in suspects[file]:
             _check_content(store, result, kind, FileIdentity(*file.stamp, digest))
     return checked
@@ -100,7 +100,7 @@ def _check_content(store: OutputFolder, result: Checked, kind: str, found: FileI
         result.damaged += (kind,)
 
 
-def _digests(files: Collection[ShardLocation]) -> Iterator[tuple[ShardLocation, str]]:
+def digests_of(files: Collection[ShardLocation]) -> Iterator[tuple[ShardLocation, str]]:
     """Hashing is needed only for files that were touched or moved, but then often for all of them."""
     if files:
         with Progress("hashing touched files", "file") as progress, ThreadPoolExecutor(_HASHING_THREADS) as pool:

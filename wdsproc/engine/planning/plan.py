@@ -16,7 +16,7 @@ from wdsproc.errors import UsageError, name_some
 from wdsproc.format.dataset.discovery import ShardLocation, shard_filenames
 from wdsproc.format.dataset.info import FORMAT_VERSION, INFO_NAME, DamagedInfoError, is_unfinished, read_info
 from wdsproc.format.dataset.output_folder import OutputFolder, shard_name
-from wdsproc.format.dataset.records import Record, RunState
+from wdsproc.format.dataset.records import ClipCounts, Record, RunState
 from wdsproc.format.dataset.recovery import rebuilt_records
 from wdsproc.format.storage.addresses import PIPE
 
@@ -24,9 +24,13 @@ from wdsproc.format.storage.addresses import PIPE
 @dataclass(frozen=True, slots=True)
 class Todo:
     location: ShardLocation
-    previous: Record | None
+    previous: Record | None  # Made from the same content.
     reasons: tuple[str, ...]
     load: frozenset[str] = frozenset()  # The steps whose constants are lost.
+
+    @property
+    def is_forced(self) -> bool:
+        return "forced" in self.reasons
 
 
 @dataclass
@@ -43,10 +47,14 @@ class Plan:
     current: dict[str, Record] = field(default_factory=dict)  # By stem.
     todo: list[Todo] = field(default_factory=list)  # Of this part's share.
     lost: dict[str, str] = field(default_factory=dict)  # Outputs that only --prune may discard, and why.
-    retired: list[str] = field(default_factory=list)  # Outputs whose input is gone, and that hold nothing to lose.
+    gone: list[str] = field(default_factory=list)  # Stems that the input no longer has. They serve until the end.
     refreshed: list[Record] = field(default_factory=list)  # Current ones whose files were touched or moved.
     record_files: list[str] = field(default_factory=list)
     has_rebuilt_records: bool = False  # `dataset_info.json` stands in for some that are lost.
+    outdated: list[Record] = field(default_factory=list)  # Records whose input has changed or gone.
+    tables_of_same_inputs: set[str | None] = field(default_factory=set)  # Of all other records.
+    is_forced: bool = False  # This run was given --force.
+    retry_rejected: bool = False
 
     @property
     def share(self) -> list[ShardLocation]:
@@ -65,6 +73,12 @@ class Plan:
                 counts.update(record.steps[position].counts)
         return self.steps[position].step.summarise(counts)
 
+    def clip_counts(self) -> ClipCounts | None:
+        """Of all the current shards. None unless the recipe cuts samples into clips."""
+        if not any(step.step.cuts_samples for step in self.steps):
+            return None
+        return sum((record.clips for record in self.current.values() if record.clips), ClipCounts())
+
     def require_nothing_lost(self) -> None:
         stems = defaultdict(list)
         for stem, reason in self.lost.items():
@@ -73,7 +87,7 @@ class Plan:
             causes = "; ".join(f"{name_some(names)}: {reason}" for reason, names in stems.items())
             raise UsageError(
                 f"this run would discard results in {self.store.path}. {causes}. "
-                "Check the input and the output, or pass --prune to discard them"
+                "Check the input and the output, or pass --prune. That reuses what it can, and discards the rest"
             )
 
 
@@ -87,7 +101,7 @@ def make_plan(
     retry_rejected: bool = False,
 ) -> Plan:
     """Other parts may be writing. They write the state, then a shard, then its record, so we read those backwards."""
-    plan = Plan(recipe, input, store, steps, part)
+    plan = Plan(recipe, input, store, steps, part, is_forced=force, retry_rejected=retry_rejected)
     found = store.ledger.read()
     records, plan.record_files, outputs = found.by_stem, found.files, store.folder.entries()
     if (state := store.read_state()) is None:
@@ -120,12 +134,15 @@ def make_plan(
             plan.todo.append(todo)
     _plan_lost_constants(plan, same_input.values())
 
+    same_stems = {record.stem for record in same_input.values()}
+    plan.outdated = [record for stem, record in records.items() if record and stem not in same_stems]
+    plan.tables_of_same_inputs = {record.table for record in same_input.values()}
+
     digests = {record.source.digest for record in same_input.values()} if orphans else set()
     for stem, orphan in orphans.items():
         if shard_name(stem) in outputs and not (orphan and orphan.source.digest in digests):
             plan.lost[stem] = "no longer in the input"
-        else:
-            plan.retired.append(stem)
+    plan.gone = list(orphans)
     return plan
 
 

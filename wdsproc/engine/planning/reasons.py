@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from wdsproc.engine.recipe.fingerprints import ResolvedStep, describe_change, match_steps
-from wdsproc.engine.recipe.recipe import Recipe
-from wdsproc.format.dataset.records import Record, RunState
+from wdsproc.engine.recipe.fingerprints import ResolvedStep, describe_change
+from wdsproc.engine.recipe.recipe import MaxRejects, Recipe
+from wdsproc.format.dataset.records import ClipCounts, Record, RunState, StepRecord
 from wdsproc.format.storage.limits import sample_limits
 
 
@@ -16,16 +16,38 @@ def recipe_changes(record: Record, recipe: Recipe, steps: Sequence[ResolvedStep]
         return
     if record.keep != list(recipe.keep.patterns):
         yield "keep changed"
+    if list(record.rename.items()) != list(recipe.rename.rules.items()):
+        yield "rename changed"
     if record.retry_rejected:
         yield "rejected samples are tried again"
     elif record.n_rejected and record.limits != sample_limits():
         yield "size limits changed"
-    elif record.n_rejected and record.n_rejected > recipe.max_rejects.allowed(record.n_in):
+    elif record.n_rejected and _has_too_many_rejects(record, recipe.max_rejects):
         yield "more rejected samples than max_rejects allows"
 
 
+def _has_too_many_rejects(record: Record, max_rejects: MaxRejects) -> bool:
+    clips = record.clips or ClipCounts()
+    of_samples, of_clips = record.n_rejected - clips.n_rejected, clips.n_rejected
+    return of_samples > max_rejects.allowed(record.n_in) or of_clips > max_rejects.allowed(clips.n_clips)
+
+
+def _same_steps(steps: Sequence[ResolvedStep], old_steps: Sequence[StepRecord]) -> dict[str, StepRecord]:
+    """The old steps whose fingerprints are still in the recipe, by the name that each has now."""
+    unchanged = {(step.name, step.fingerprint) for step in steps} & {(old.name, old.key) for old in old_steps}
+    unmatched = [step for step in steps if (step.name, step.fingerprint) not in unchanged]
+    matches = {}
+    for old in old_steps:
+        if (old.name, old.key) in unchanged:
+            matches[old.name] = old
+        elif renamed := next((step for step in unmatched if step.fingerprint == old.key), None):
+            matches[renamed.name] = old
+            unmatched = [step for step in unmatched if step is not renamed]
+    return matches
+
+
 def _step_changes(record: Record, steps: Sequence[ResolvedStep], state: RunState) -> Iterator[str]:
-    matches = match_steps(steps, record.steps)
+    matches = _same_steps(steps, record.steps)
     unmatched = {old.name: old for old in record.steps if old not in matches.values()}
     for step in steps:
         if step.name in matches:
@@ -40,4 +62,4 @@ def _step_changes(record: Record, steps: Sequence[ResolvedStep], state: RunState
         if all(step.name != old.name for step in steps):
             yield f"{old.name}: removed"
         if old.n_dropped:
-            yield f"{old.name}: the samples that it dropped go through every step again"
+            yield f"{old.name}: the samples that it dropped may come back"

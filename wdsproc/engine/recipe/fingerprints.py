@@ -1,7 +1,8 @@
-"""A step's fingerprint covers all that decides its values. While it stays the same, results are reused."""
+"""A step's fingerprint covers all that decides its values, given the input's own fields."""
 
 import json
 import math
+import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,7 +10,6 @@ from typing import Any
 
 from wdsproc.errors import UsageError, redact
 from wdsproc.format.dataset.info import steps_selected
-from wdsproc.format.dataset.records import StepRecord
 from wdsproc.format.samples.selectors import Selector
 from wdsproc.steps.base import Step, Upstream
 from wdsproc.steps.pins import FILE_HASH, READS, Pins, digest_of_json
@@ -22,7 +22,7 @@ _CHANGE_NAMES = {
     "depends": "a file in `depends`",
     "values_version": "wdsproc's code",
 }
-_USER_EXTENSIONS = (".npy", ".txt", ".json")
+_USUAL_EXTENSIONS = (".npy", ".txt", ".json")
 
 
 @dataclass(frozen=True)
@@ -41,16 +41,32 @@ class ResolvedStep:
         return digest_of_json(self.identity)
 
     @cached_property
+    def own_fingerprint(self) -> str:
+        return own_fingerprint(self.identity)
+
+    @cached_property
     def public_identity(self) -> dict[str, Any]:
         return dict(_redacted(self.identity))
 
-    def may_write_for(self, selector: Selector) -> bool:
+    @cached_property
+    def selectors(self) -> list[Selector]:
+        return self.step.selectors
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker parses the selectors for itself."""
+        return {name: value for name, value in vars(self).items() if name != "selectors"}
+
+    def may_write_for(self, selector: Selector, extensions: Sequence[str] | None = None) -> bool:
+        """A step that does not declare its fields may write any of these extensions, and by default any at all."""
         name = self.name.lower()
         if self.step.suffixes is not None:
             return bool(selector.positions(tuple(name + suffix for suffix in self.step.suffixes)))
+        if extensions is None:
+            may_be_any = selector.may_match(f"{name}.", "") or selector.may_match(f"{name}_", "")
+            return may_be_any or self.may_write_for(selector, _USUAL_EXTENSIONS)
         return any(
             selector.positions((name + extension,)) or selector.may_match(f"{name}_", extension)
-            for extension in _USER_EXTENSIONS
+            for extension in extensions
         )
 
     def check_files_unchanged(self) -> None:
@@ -74,14 +90,42 @@ def resolve_steps(
             identity, additions = step.identity(pins), _additions(step, pins)
         except UsageError as error:
             raise UsageError(f"step {name}: {error}") from None
-        if reads:
-            identity[READS] = {earlier.name: earlier.fingerprint for earlier in reads}
+        identity |= _reads_part(identity, entry, reads, pins)
         names = tuple(earlier.name for earlier in reads)
         is_trusted = _add_to_identity(identity, additions, pins, of_first_release)
         unverified = " or ".join(_CHANGE_NAMES[part] for part in additions) if is_trusted else ""
         provenance = _redacted(step.provenance(pins))
         resolved.append(ResolvedStep(name, step, names, identity, provenance, pins.used, additions, unverified))
     return resolved
+
+
+def _reads_part(identity: dict[str, Any], step: Step, reads: Sequence[ResolvedStep], pins: Pins) -> dict[str, Any]:
+    """In the first release a user's step had only the usual extensions. Its outputs keep their fingerprints."""
+    usual = [it for it in reads if any(it.may_write_for(selector, _USUAL_EXTENSIONS) for selector in step.selectors)]
+    before, now = ({READS: {it.name: it.fingerprint for it in steps}} if steps else {} for steps in (usual, reads))
+    return before if before != now and pins.was_run_as(identity | before) else now
+
+
+def own_identity(identity: dict[str, Any]) -> dict[str, Any]:
+    """Without the steps that it reads, and without their names. The content that it reads of them counts instead."""
+    own = {part: value for part, value in identity.items() if part != READS}
+    if READS in identity:
+        names = "|".join(map(re.escape, sorted(identity[READS], key=len, reverse=True)))
+        step_name = re.compile(rf"(^|;)\s*({names})(?=[._*])", re.IGNORECASE)
+
+        def without_names(text: str) -> str:
+            fields, colon, expression = text.partition(":")
+            return step_name.sub(r"\1", fields) + colon + expression
+
+        own["from"] = [
+            without_names(spec) if isinstance(spec, str) else spec | {"field": without_names(spec["field"])}
+            for spec in identity["from"]
+        ]
+    return own
+
+
+def own_fingerprint(identity: dict[str, Any]) -> str:
+    return digest_of_json(own_identity(identity))
 
 
 def _makers(selector: Selector, earlier: Sequence[ResolvedStep], upstream: Upstream) -> list[dict[str, Any]]:
@@ -138,23 +182,6 @@ def settled_choices(steps: Sequence[ResolvedStep]) -> dict[str, Any]:
     """The pins that nothing could work out again. The others only save hashing large files."""
     pins = steps[-1].pins if steps else {}
     return {name: pins[name] for name in sorted(pins) if not name.startswith(FILE_HASH)}
-
-
-def match_steps(steps: Sequence[ResolvedStep], old_steps: Sequence[StepRecord]) -> dict[str, StepRecord]:
-    """The old steps whose results are still valid, in their old order, by the name that each has now.
-
-    Steps with one fingerprint may give random results, so each keeps its own: first by its name, then in order.
-    """
-    unchanged = {(step.name, step.fingerprint) for step in steps} & {(old.name, old.key) for old in old_steps}
-    unmatched = [step for step in steps if (step.name, step.fingerprint) not in unchanged]
-    matches = {}
-    for old in old_steps:
-        if (old.name, old.key) in unchanged:
-            matches[old.name] = old
-        elif renamed := next((step for step in unmatched if step.fingerprint == old.key), None):
-            matches[renamed.name] = old
-            unmatched = [step for step in unmatched if step is not renamed]
-    return matches
 
 
 def _redacted(value: Any) -> Any:

@@ -12,8 +12,11 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from wdsproc.engine.recipe.recipe_file import read_recipe_file
+from wdsproc.engine.recipe.renaming import Renaming
 from wdsproc.errors import UsageError, suggestion
+from wdsproc.format.dataset.records import Note
 from wdsproc.format.samples.options import Options
+from wdsproc.format.samples.sample import repeated_field
 from wdsproc.format.samples.selectors import FieldFilter
 from wdsproc.format.storage.addresses import (
     CACHED,
@@ -49,6 +52,12 @@ class MaxRejects:
             return int(self.text)
         return math.ceil(Fraction(self.text.rstrip(" %")) * n_samples / 100)
 
+    def complaint(self, total: int, noun: str, first: Note) -> str:
+        return (
+            f"more than {self.allowed(total):,} of its {total:,} {noun} were rejected "
+            f"(max_rejects: {self.text}). The first was {first}\n{first.traceback}".rstrip()
+        )
+
 
 @dataclass(frozen=True)
 class Split:
@@ -64,6 +73,9 @@ class Recipe:
     keep: FieldFilter
     max_rejects: MaxRejects
     steps: dict[str, Step]
+    rename: Renaming
+    reuse: list[str]
+    split_names: list[str]
 
 
 def _path_as_text(value: Any) -> Any:
@@ -82,6 +94,8 @@ class _Entries(BaseModel):
     max_rejects: str = Field("5%", coerce_numbers_to_str=True)
     steps: dict[str, dict[str, Any]] | None = None
     join: Annotated[Texts, BeforeValidator(_path_as_text)] = []
+    rename: dict[str, str] = {}
+    reuse: Annotated[Texts, BeforeValidator(_path_as_text)] = []
 
 
 def load_recipe(source: RecipeSource, input: Addresses | None = None, output: Address | None = None) -> Recipe:
@@ -99,11 +113,16 @@ def load_recipe(source: RecipeSource, input: Addresses | None = None, output: Ad
             content["output"] = _from_working_folder(os.fspath(output))
         entries = _validate(_Entries, content, "", folder)
         steps = {name: _step(name, options, folder) for name, options in (entries.steps or {}).items()}
-        _refuse_shared_fields(steps)
+        rename = Renaming(entries.rename)
+        _refuse_shared_fields(steps, rename)
+        _check_place_of_clips(steps)
         if not entries.keep and all(step.suffixes == [] for step in steps.values()):
             raise UsageError("with `keep: []` and no step that writes a field, there is nothing to write")
-        splits = _splits(entries, folder)
-        return Recipe(folder, splits, FieldFilter(entries.keep), MaxRejects(entries.max_rejects), steps)
+        splits, keep, max_rejects = _splits(entries, folder), FieldFilter(entries.keep), MaxRejects(entries.max_rejects)
+        reuse = [resolved(address, folder) for address in entries.reuse]
+        if resolved(entries.output, folder) in reuse:
+            raise UsageError("`reuse` names the output itself, whose results are reused in any case. Take it out")
+        return Recipe(folder, splits, keep, max_rejects, steps, rename, reuse, entries.splits or [])
     except UsageError as error:
         raise UsageError(f"{title}: {error}") from None
 
@@ -150,12 +169,25 @@ def _step(name: str, options: dict[str, Any], folder: Path) -> Step:
     return step
 
 
-def _refuse_shared_fields(steps: dict[str, Step]) -> None:
+def _check_place_of_clips(steps: dict[str, Step]) -> None:
+    writers = [name for name, step in steps.items() if step.suffixes != []]
+    for name in writers[1:]:
+        if steps[name].cuts_samples:
+            raise UsageError(
+                f"steps.{name}: it cuts samples into clips, so it must be the first step that writes, "
+                f"and {writers[0]} comes before it. Change their order, or run them as two recipes"
+            )
+
+
+def _refuse_shared_fields(steps: dict[str, Step], rename: Renaming) -> None:
     writers: dict[str, str] = {}
     for name, step in steps.items():
         for field in (name, *(name + suffix for suffix in step.suffixes or [])):
             if (other := writers.setdefault(field.lower(), name)) != name:
                 raise UsageError(f"the steps {other} and {name} would both write {field}. Rename one of them")
+    written = tuple(name + suffix for name, step in steps.items() for suffix in step.suffixes or [])
+    if repeated := repeated_field(rename.names_of(written)):
+        raise UsageError(f"rename: two of the steps' fields would be written as {repeated}")
 
 
 def _validate(model: type[_Model], content: dict[str, Any], where: str, folder: Path) -> _Model:

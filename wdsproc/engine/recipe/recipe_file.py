@@ -33,7 +33,7 @@ def read_recipe_file(path: Path) -> Any:
             raise UsageError(f"{path} is empty. `wdsproc init SHARDS` prints a starter recipe")
         _refuse_repeated_keys(root, path, set())
         # The folder 001 is not the number 1, version 1.10 is not version 1.1, and dims 1:7 is not 67.
-        _keep_as_text(root, ("input", "output", "splits", "join"))
+        _keep_as_text(root, ("input", "output", "splits", "join", "reuse"))
         for steps in _values(root, ("steps",)):
             for step in _values(steps):
                 _keep_as_text(step, ("version", "revision"))

@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from wdsproc.engine.recipe.fingerprints import ResolvedStep
-from wdsproc.engine.worker.shard_work import Item, ShardWork
+from wdsproc.engine.worker.clips import Cut, cut
+from wdsproc.engine.worker.item import Item
+from wdsproc.engine.worker.shard_work import ShardWork
 from wdsproc.errors import SampleError, as_rejection
 from wdsproc.format.samples.pending import Pending, decoded
 from wdsproc.steps.batching import Row
-from wdsproc.steps.encoder import Encoder, Outcome, Prepared
+from wdsproc.steps.encoder import Clips, Encoder, Outcome, Prepared
 
 # One task for a decoding thread takes a few milliseconds, so that handing it over costs little.
 _TASK_BYTES, _TASK_SAMPLES = 4 << 20, 256
@@ -26,7 +28,7 @@ class StagedSample:
     item: Item
     is_needed: bool
     values: list[Any] | None = None  # Its fields, between being read and being prepared.
-    outcome: Outcome = None  # If that is settled without the device.
+    outcome: Outcome | Cut = None  # If that is settled without the device.
     context: Any = None
     notices: Sequence[set[str]] = ()  # What decoding finds in each of its fields, for the summary.
     unread: Iterable[Row] | None = None
@@ -49,7 +51,7 @@ class Decoder:
         self, work: ShardWork, step: ResolvedStep, load: Callable[[], Encoder], pool: Executor, n_threads: int
     ) -> None:
         self._work, self._step, self._load, self._pool, self._n_threads = work, step, load, pool, n_threads
-        self._selectors = step.step.selectors
+        self._selectors = step.selectors
         self._task: list[StagedSample] = []
         self._task_bytes = 0
         self._under_way: deque[tuple[Future[list[Piece]], int]] = deque()  # Each with its size in bytes.
@@ -124,8 +126,17 @@ class Decoder:
     def _decode(self, encoder: Encoder, samples: list[StagedSample]) -> list[Piece]:
         with self._work.tally.working("decode"):
             _prepare(encoder, samples)
+            for sample in samples:
+                if isinstance(sample.outcome, Clips):
+                    sample.outcome = self._cut(sample.item, sample.outcome)
             return [(sample, _next_piece(sample)) for sample in samples]
         return [(sample, []) for sample in samples]  # The shard has failed.
+
+    def _cut(self, item: Item, clips: Clips) -> Cut | SampleError:
+        try:
+            return cut(item, self._step, clips, self._work.input.spool)
+        except (SampleError, OSError) as error:
+            return as_rejection(error)
 
     def _decode_more(self, sample: StagedSample) -> list[Piece]:
         with self._work.tally.working("decode"):

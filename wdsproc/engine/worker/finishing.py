@@ -3,17 +3,23 @@
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
+
+import xxhash
 
 from wdsproc.engine.recipe.fingerprints import ResolvedStep
+from wdsproc.engine.worker.clips import Cut
 from wdsproc.engine.worker.decoding import StagedSample
 from wdsproc.engine.worker.encoding import LoadedStep, RowFailure
+from wdsproc.engine.worker.item import Item
+from wdsproc.engine.worker.refiltering import values_to_keep
 from wdsproc.engine.worker.shard_work import Chunk, ShardWork
 from wdsproc.engine.worker.stage import Queued, Stage
 from wdsproc.engine.worker.values import to_members
 from wdsproc.errors import SampleError
-from wdsproc.format.dataset.records import Note
+from wdsproc.format.dataset.records import Counts, Note
 from wdsproc.format.samples.sample import Sample
-from wdsproc.steps.encoder import Filtered, Outcome
+from wdsproc.steps.encoder import Filtered, Outcome, Result
 
 _CHUNK_SAMPLES, _CHUNK_BYTES = 256, 8 << 20
 _PARALLEL_FROM_BYTES = 128 << 10  # A smaller result takes less time to serialise than to hand to a thread.
@@ -53,40 +59,53 @@ class Finisher:
             with work.tally.working("write"):
                 sizes = threads.serialising.map(finish, needed) if is_parallel else map(finish, needed)
                 self._result_bytes = max(sizes) or self._result_bytes
-        return Chunk(work, [sample.item for sample in samples])
+        items = []
+        for sample in samples:
+            items += [sample.item, *sample.item.clips]
+            sample.item.clips = ()
+        return Chunk(work, items)
 
 
 def _finish(work: ShardWork, step: ResolvedStep, loaded: LoadedStep | None, sample: StagedSample) -> int:
-    """Give the sample a result or a verdict, and return the result's size."""
+    """Give the sample a result, clips or a verdict, and return the result's size."""
     item, outcome = sample.item, _outcome(sample, loaded)
     if isinstance(outcome, RowFailure) and outcome.fails_shard:
         work.tally.fail(outcome.reason)
-    elif isinstance(outcome, RowFailure):
+        return 0
+    if isinstance(outcome, RowFailure):
         work.reject(item, step, outcome.reason, outcome.traceback)
-    elif isinstance(outcome, SampleError):
+        return 0
+    if isinstance(outcome, SampleError):
         work.reject(item, step, outcome)
-    elif outcome is None:
-        work.tally.count_encoded(step.name)
-        work.drop(item, Note(item.sample.key, "filtered", step.name, step.fingerprint))
-    elif isinstance(outcome, Filtered):
-        work.tally.count_encoded(step.name)
-        work.drop(item, work.input.filters[step.name].note(item.sample.key, outcome))
-    else:
-        work.tally.count_encoded(step.name)
-        try:
-            result = Sample.from_bytes(item.sample.key, to_members(step.name, outcome.outputs, step.step.dtype))
-        except SampleError as error:
-            work.reject(item, step, error)
-            return 0
-        item.results[step.name] = result
-        item.nbytes += result.size
-        if counts := outcome.counts | {name: 1 for found in sample.notices for name in sorted(found)}:
-            item.counts[step.name] = counts
-        return result.size
+        return 0
+    work.tally.count_encoded(step.name)
+    notices = {name: 1 for found in sample.notices for name in sorted(found)}
+    if isinstance(outcome, Result):
+        return _store(work, step, item, outcome.outputs, outcome.counts | notices)
+    if isinstance(outcome, Cut) and outcome.clips:
+        item.clips, item.n_clips, item.counts[step.name] = outcome.clips, len(outcome.clips), outcome.counts | notices
+        work.input.lookup.foresee(outcome.clips, work.task.steps[work.task.steps.index(step) :])
+        return 0
+    counts: Counts = {"too_short": 1} if isinstance(outcome, Cut) else {}
+    if isinstance(outcome, Filtered):
+        counts, item.values = outcome.counts, values_to_keep(item, step, outcome.values)
+    work.drop(item, Note(item.sample.key, "filtered", step.name, step.fingerprint, counts=counts))
     return 0
 
 
-def _outcome(sample: StagedSample, loaded: LoadedStep | None) -> Outcome | RowFailure:
+def _store(work: ShardWork, step: ResolvedStep, item: Item, outputs: dict[str, Any], counts: Counts) -> int:
+    try:
+        members = to_members(step.name, outputs, step.step.dtype)
+    except SampleError as error:
+        work.reject(item, step, error)
+        return 0
+    result = Sample.from_bytes(item.sample.key, members)
+    item.add_result(step.name, result, list(map(xxhash.xxh3_64_digest, members.values())), counts)
+    item.nbytes += (size := result.size)
+    return size
+
+
+def _outcome(sample: StagedSample, loaded: LoadedStep | None) -> Outcome | Cut | RowFailure:
     if not (sample.is_prepared and loaded):
         return sample.outcome
     outputs, sample.rows = [row.output for row in sample.rows], []

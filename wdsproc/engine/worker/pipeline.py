@@ -2,7 +2,8 @@
 
     open and scan -> a stage for each step -> write -> publish
 
-Within a stage, a batch passes through four files:
+A stage first looks for each sample's result in what earlier runs have stored (lookup.py). For the other samples,
+a batch passes through four files:
 
     decoding.py    the decoding threads turn samples into rows
     stage.py       the stage's feeding thread gathers rows into a batch, and queues it
@@ -23,6 +24,7 @@ from wdsproc.engine.messages import Advanced, DeviceFailed, Failed, Fatal, Finis
 from wdsproc.engine.worker.encoding import DeviceThread
 from wdsproc.engine.worker.faults import DeviceError, describe_failure
 from wdsproc.engine.worker.finishing import Finisher
+from wdsproc.engine.worker.lookup import SharedIndex
 from wdsproc.engine.worker.output import ShardOutput
 from wdsproc.engine.worker.shard_work import Chunk, ShardWork
 from wdsproc.engine.worker.stage import Stage, Threads
@@ -81,8 +83,9 @@ class _Pipeline:
         threading.Thread(target=guarded, daemon=True).start()
 
     def _open(self, tasks: Iterable[Task]) -> None:
+        shared = SharedIndex()
         for task in tasks:
-            self._opened.put(ShardWork.open(task))
+            self._opened.put(ShardWork.open(task, shared))
         self._opened.put(None)
 
     def _read(self) -> Iterator[Chunk]:
@@ -134,4 +137,4 @@ def _published(output: ShardOutput) -> Finished | Failed:
     if tally.error:
         return Failed(work.task.number, tally.error)
     n_in_shard, encoded, seconds = len(work.input.index), dict(tally.encoded), dict(tally.seconds)
-    return Finished(work.task.number, record, stamp, n_in_shard, encoded, seconds, tally.began_at)
+    return Finished(work.task.number, record, stamp, n_in_shard, encoded, seconds, tally.began_at, dict(+tally.reused))

@@ -1,65 +1,64 @@
-"""A filtered sample's results are not stored, so its note keeps the few values of them that the filter read.
+"""A filtered sample's results are not stored, so its table keeps the few values of them that the filter read.
 
 After a threshold has changed, those values show which samples stay out, and no model has to run on these again.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from itertools import islice
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, cast
+
+import xxhash
 
 from wdsproc.engine.recipe.fingerprints import ResolvedStep
+from wdsproc.engine.reuse.digests import checksum_of
+from wdsproc.engine.worker.item import Item
 from wdsproc.errors import SampleError
-from wdsproc.format.dataset.records import Note
 from wdsproc.format.samples.sample import Sample
-from wdsproc.steps.builtin.filter import FilterStep
-from wdsproc.steps.encoder import Filtered
-from wdsproc.steps.pins import digest_of_json
 
-_SAMPLES_AT_A_TIME = 1024
+if TYPE_CHECKING:
+    from wdsproc.format.columns.selector import ColumnSelector
+
 _JSON_TYPES = (bool, int, float, str, list, dict, type(None))
 
 
-class FilterMemory:
-    """For one filter and one shard. `add_ons` has the add-on shards that each step depends on."""
+def values_to_keep(item: Item, step: ResolvedStep, values: Sequence[Any]) -> dict[str, dict[str, Any]]:
+    """Of the values that a filter read, those of results, by the step that wrote them."""
+    from wdsproc.format.columns.column import ABSENT
 
-    def __init__(self, step: ResolvedStep, steps: Sequence[ResolvedStep], add_ons: Mapping[str, list[str]]) -> None:
-        assert isinstance(step.step, FilterStep)
-        self._step, self._filter, self._selectors = step, step.step, step.step.selectors
-        # For each column that earlier steps write, a name that stays the same as long as its values do.
-        self._names: list[str | None] = []
-        for selector in self._selectors:
-            writers = [other for other in steps if other.name in step.reads and other.may_write_for(selector)]
-            made_by = digest_of_json([[(it.name, it.fingerprint) for it in writers], add_ons[step.name]])
-            self._names.append(f"{selector.text} {made_by[:16]}" if writers else None)
+    kept: dict[str, dict[str, Any]] = {}
+    seen = item.seen_by(step)
+    for (name, fields), value in zip(_columns(item, step, seen, item.result_checksums), values, strict=True):
+        writers = [writer for writer in step.reads if not set(fields).isdisjoint(item.results[writer].fields)]
+        if writers and (value is ABSENT or isinstance(value, _JSON_TYPES)):
+            kept.setdefault(writers[0], {})[name] = None if value is ABSENT else value
+    return kept
 
-    def note(self, key: str, outcome: Filtered) -> Note:
-        from wdsproc.format.columns.column import ABSENT
 
-        values = {
-            name: None if value is ABSENT else value
-            for name, value in zip(self._names, outcome.values, strict=True)
-            if name and (value is ABSENT or isinstance(value, _JSON_TYPES))
-        }
-        return Note(key, "filtered", self._step.name, self._step.fingerprint, counts=outcome.counts, values=values)
-
-    def still_filtered(self, notes: Collection[Note], sample_of: Callable[[str], Sample | None]) -> Iterator[Note]:
-        """New notes for the samples that this filter drops too, as far as their old notes can tell."""
-        needed = set(filter(None, self._names))
-        rows = (self._row(note, sample_of(note.key)) for note in notes if needed and needed <= note.values.keys())
-        while chunk := dict(islice(filter(None, rows), _SAMPLES_AT_A_TIME)):
-            for key, outcome in zip(chunk, self._filter.judge(list(chunk.values())), strict=True):
-                if isinstance(outcome, Filtered):
-                    yield self.note(key, outcome)
-
-    def _row(self, note: Note, sample: Sample | None) -> tuple[str, list[Any]] | None:
-        if sample is None:
+def recalled_row(
+    item: Item, step: ResolvedStep, seen: Sample, checksums: Mapping[str, bytes], kept: Mapping[str, Any]
+) -> list[Any] | None:
+    """The values that a filter would read, unless one of them is gone. `checksums` are those of all results."""
+    row = []
+    for selector, (name, fields) in zip(step.selectors, _columns(item, step, seen, checksums), strict=True):
+        if name in kept:
+            row.append(kept[name])
+        elif any(field in checksums and field not in item.result_checksums for field in fields):
             return None
-        columns = zip(self._names, self._selectors, strict=True)
-        try:
-            return note.key, [note.values[name] if name else selector.fetch(sample) for name, selector in columns]
-        except SampleError:  # The sample goes through the steps, and is rejected there.
-            return None
+        else:
+            try:
+                row.append(selector.fetch(seen))
+            except SampleError:  # The sample goes through the steps, and is rejected there.
+                return None
+    return row
 
 
-def filter_memories(steps: Sequence[ResolvedStep], add_ons: Mapping[str, list[str]]) -> dict[str, FilterMemory]:
-    return {step.name: FilterMemory(step, steps, add_ons) for step in steps if isinstance(step.step, FilterStep)}
+def _columns(
+    item: Item, step: ResolvedStep, seen: Sample, checksums: Mapping[str, bytes]
+) -> Iterator[tuple[str, list[str]]]:
+    """For each of a filter's columns, a name that stays the same as long as its value does, and its fields."""
+    from wdsproc.format.columns.column import fields_of
+
+    for selector in cast("list[ColumnSelector]", step.selectors):
+        found, name = fields_of(selector.path, seen.fields), xxhash.xxh3_64()
+        for position, rest in found:
+            name.update(checksum_of(seen, position, checksums, item.original_checksums) + ascii(rest).encode())
+        yield name.hexdigest(), [seen.fields[position] for position, _ in found]

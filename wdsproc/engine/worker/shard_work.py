@@ -2,44 +2,27 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 
 from wdsproc.engine.joining import OpenAddOns
 from wdsproc.engine.messages import Task
 from wdsproc.engine.recipe.fingerprints import ResolvedStep
-from wdsproc.engine.worker.refiltering import FilterMemory, filter_memories
-from wdsproc.engine.worker.reuse import OldOutput, Reuse
+from wdsproc.engine.reuse.index import ResultIndex, read_tables
+from wdsproc.engine.reuse.rebuilding import Original, TableRebuilder
+from wdsproc.engine.worker.item import Item
+from wdsproc.engine.worker.lookup import Lookup, SharedIndex
 from wdsproc.engine.worker.tally import Tally
 from wdsproc.errors import redact
+from wdsproc.format.dataset.output_folder import TABLES
 from wdsproc.format.dataset.records import Note
+from wdsproc.format.dataset.result_table import Table
 from wdsproc.format.dataset.shard import OpenShard
-from wdsproc.format.samples.sample import Sample, repeated_field
+from wdsproc.format.samples.sample import repeated_field
+from wdsproc.format.storage.byte_sources import Spool
 from wdsproc.format.tar.index import ShardIndex
 
 _CHUNK_SAMPLES = 64
-
-
-@dataclass(slots=True)
-class Item:
-    """A sample, and what the steps have made of it so far. Only one thread at a time changes it."""
-
-    sample: Sample
-    joined: Sample  # With the add-ons' fields.
-    reuse: Reuse
-    results: dict[str, Sample] = field(default_factory=dict)  # By step name, whether reused or new.
-    counts: dict[str, dict[str, float]] = field(default_factory=dict)
-    verdict: Note | None = None  # Why it is left out.
-    nbytes: int = 0  # Of its new results, which are in memory until it is written.
-
-    def needs(self, step: ResolvedStep) -> bool:
-        return self.verdict is None and step.name in self.reuse.needs
-
-    def seen_by(self, step: ResolvedStep) -> Sample:
-        """The input's fields and the earlier results. A result hides an input field of its name."""
-        seen = self.joined
-        for name in step.reads:
-            seen = seen.overlaid(self.results[name])
-        return seen
 
 
 @dataclass(frozen=True)
@@ -48,29 +31,50 @@ class InputShard:
     index: ShardIndex
     digest: str
     add_ons: OpenAddOns
-    add_ons_read: dict[str, list[str]]  # By step, the digests of the add-on shards that its values depend on.
-    filters: dict[str, FilterMemory]  # By step.
-    old_output: OldOutput | None
+    spool: Spool  # For its samples' clips.
+    lookup: Lookup
     close: Callable[[], None]
 
     @classmethod
-    def open(cls, task: Task) -> "InputShard":
+    def open(cls, task: Task, tally: Tally, shared: SharedIndex) -> "InputShard":
+        scratch = task.store.folder.scratch
         with ExitStack() as files:
-            file = files.enter_context(OpenShard(task.location, task.store.folder.scratch))
-            index, digest, old_output = file.scan(), file.digest(), None
-            add_ons = OpenAddOns(task.add_ons, task.store.folder.scratch, files)
+            file = files.enter_context(OpenShard(task.location, scratch))
+            index, digest = file.scan(), file.digest()
+            add_ons = OpenAddOns(task.add_ons, scratch, files)
             add_ons.check_origin(digest)
-            add_ons_read = add_ons.read_by(task.steps)
-            filters = filter_memories(task.steps, add_ons_read)
-            if task.previous and task.previous.source.digest == digest:
-                old_output = OldOutput(task.store, task.previous, task.steps, add_ons_read)
+            files.callback((spool := Spool(scratch)).close)
+            tables = ((task.store.folder.address, table) for table in _own_tables(task, file, index, add_ons))
+            own = ResultIndex(tables, task.steps, scratch, is_read_whole=True)
+            lookup = Lookup(task, own, shared, spool, tally, partial(_drop, task, tally, len(index)))
+            return cls(file, index, digest, add_ons, spool, lookup, files.pop_all().close)
 
-                def joined_sample(key: str) -> Sample | None:
-                    return add_ons.joined(index.sample(index.position_of[key], file.source))
 
-                for memory in filters.values():
-                    old_output.refilter(memory, joined_sample)
-            return cls(file, index, digest, add_ons, add_ons_read, filters, old_output, files.pop_all().close)
+def _own_tables(task: Task, file: OpenShard, index: ShardIndex, add_ons: OpenAddOns) -> Iterator[Table]:
+    """The tables of what earlier runs made under this shard's name, or from its content."""
+    tables = {found.path: table for found, table in read_tables(task.earlier.own)}
+    yield from tables.values()
+    record = task.earlier.record
+    if record is None or f"{TABLES}/{record.table}" in tables or record.source.digest != file.digest():
+        return
+    rebuilder = TableRebuilder(task.store, record, task.earlier.identities, task.steps)
+    has_same_add_ons = record.add_ons == [add_on.digest for add_on in task.add_ons]
+
+    def original(key: str) -> Original | None:
+        if key not in index.position_of:
+            return None
+        sample = index.sample(index.position_of[key], file.source)
+        return Original(sample, add_ons.joined(sample) if has_same_add_ons else None)
+
+    if rebuilder.is_of_use:
+        yield Table.parse(rebuilder.rebuild(original))
+
+
+def _drop(task: Task, tally: Tally, n_samples: int, item: Item, verdict: Note) -> None:
+    """Rejected clips are held against `max_rejects` at the shard's end, when the number of clips is known."""
+    item.verdict = verdict
+    if verdict.outcome == "rejected" and not item.is_clip:
+        tally.count_rejection(verdict, task.max_rejects, n_samples)
 
 
 @dataclass(frozen=True)
@@ -82,10 +86,10 @@ class ShardWork:
     opened: InputShard | None  # None if it could not be read, which the tally explains.
 
     @classmethod
-    def open(cls, task: Task) -> "ShardWork":
+    def open(cls, task: Task, shared: SharedIndex) -> "ShardWork":
         tally, opened = Tally(), None
         with tally.working("read"):
-            opened = InputShard.open(task)
+            opened = InputShard.open(task, tally, shared)
         return cls(task, tally, opened)
 
     @property
@@ -101,10 +105,12 @@ class ShardWork:
     def chunks(self) -> Iterator["Chunk"]:
         """The samples in order. The last chunk is empty, and comes early if the shard fails."""
         for start in range(0, self.n_samples, _CHUNK_SAMPLES):
+            items = list(map(self._item, range(start, min(start + _CHUNK_SAMPLES, self.n_samples))))
+            with self.tally.working("reuse"):
+                self.input.lookup.foresee(items, self.task.steps)
             if self.tally.error:
                 break
-            positions = range(start, min(start + _CHUNK_SAMPLES, self.n_samples))
-            yield Chunk(self, [self._item(position) for position in positions])
+            yield Chunk(self, items)
         yield Chunk(self, [], is_last=True)
 
     def reject(self, item: Item, step: ResolvedStep | None, reason: object, traceback: str = "") -> None:
@@ -112,16 +118,23 @@ class ShardWork:
         self.drop(item, Note(item.sample.key, "rejected", name, fingerprint, redact(str(reason)), redact(traceback)))
 
     def drop(self, item: Item, verdict: Note) -> None:
-        item.verdict = verdict
-        if verdict.outcome == "rejected":
-            self.tally.count_rejection(verdict, self.task.max_rejects, len(self.input.index))
+        _drop(self.task, self.tally, len(self.input.index), item, verdict)
+
+    def drop_if_foreseen(self, item: Item) -> None:
+        """After the last step. No step has found an earlier reason to drop the sample, so the old one stands."""
+        if not item.foreseen or item.verdict:
+            return
+        self.drop(item, item.foreseen.verdict)
+        for step in self.task.steps:
+            is_spared = step.name in item.foreseen.passed and step.name not in item.results
+            if (is_spared and not step.step.cuts_samples) or step.name == item.foreseen.verdict.step:
+                self.tally.count_reused(step.name)
 
     def _item(self, position: int) -> Item:
-        sample, old_output = self.input.index.sample(position, self.input.file.source), self.input.old_output
+        sample = self.input.index.sample(position, self.input.file.source)
         if (joined := self.input.add_ons.joined(sample)) is None:
-            return Item(sample, sample, Reuse(), verdict=Note(sample.key, "filtered", reason="an add-on lacks it"))
-        reuse = old_output.reuse_for(sample.key) if old_output else Reuse({step.name for step in self.task.steps})
-        item = Item(sample, joined, reuse, dict(reuse.results), dict(reuse.counts))
+            return Item(sample, sample, verdict=Note(sample.key, "filtered", reason="an add-on lacks it"))
+        item = Item(sample, joined)
         if repeated := repeated_field(sample.fields):
             self.reject(item, None, f"the field {repeated} occurs twice")
         return item

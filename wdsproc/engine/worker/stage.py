@@ -13,7 +13,8 @@ from queue import Queue
 from wdsproc.engine.messages import Report
 from wdsproc.engine.worker.decoding import Decoder, StagedSample
 from wdsproc.engine.worker.encoding import DeviceThread, Launch, LoadedStep
-from wdsproc.engine.worker.shard_work import Chunk, Item, ShardWork
+from wdsproc.engine.worker.item import Item
+from wdsproc.engine.worker.shard_work import Chunk, ShardWork
 from wdsproc.steps.batching import Gatherer, Row
 from wdsproc.steps.encoder import Encoder
 
@@ -60,7 +61,9 @@ class Stage:
         feeder = None
         for chunk in chunks:
             feeder = feeder or _ShardFeeder(self, chunk.work)
-            feeder.add(chunk.items)
+            if chunk.items:
+                for items in chunk.work.input.lookup.take(chunk.items, chunk.work.task.steps[self.position]):
+                    feeder.add(items)
             if chunk.is_last:
                 feeder.close()
                 feeder = None
@@ -104,7 +107,8 @@ class _ShardFeeder:
         """This does not wait for the device, so the next shard is decoded while the last batches are computed."""
         while not self._decoder.is_idle:
             self._gather()
-        if self._work.task.steps[self._stage.position].name in self._work.task.load:
+        task, name = self._work.task, self._work.task.steps[self._stage.position].name
+        if name in task.load or (name in task.load_if_reused and self._work.tally.reused[name]):
             self._encoder()
         batches = self._gatherer.take_all() if self._gatherer else []
         for rows in batches[:-1]:
@@ -129,6 +133,8 @@ class _ShardFeeder:
                     batches += self._gatherer.add(row)
             for batch in batches:
                 self._queue(batch)
+        if self._held and not self._n_held_rows and _is_complete(self._held[0]):
+            self._queue(None)  # A step that needs no device may have made large results, which must not wait.
 
     def _queue(self, rows: list[Row] | None, is_last: bool = False) -> None:
         loaded, launches = self._loaded, None

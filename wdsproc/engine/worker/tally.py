@@ -20,6 +20,7 @@ class Tally:
         self.began_at = time.time()
         self.error: str | None = None
         self.encoded = Counter[str]()  # By step name.
+        self.reused = Counter[str]()
         self.constants: dict[str, dict[str, Any]] = {}  # By fingerprint.
         self.seconds = defaultdict[str, float](float)
         self._rejected: list[Note] = []
@@ -33,16 +34,15 @@ class Tally:
         with self._lock:
             self.encoded[step] += 1
 
+    def count_reused(self, step: str, count: int = 1) -> None:
+        with self._lock:
+            self.reused[step] += count
+
     def count_rejection(self, note: Note, max_rejects: MaxRejects, n_samples: int) -> None:
-        allowed = max_rejects.allowed(n_samples)
         with self._lock:
             self._rejected.append(note)
-            if len(self._rejected) > allowed:
-                first = self._rejected[0]
-                self.fail(
-                    f"more than {allowed:,} of its {n_samples:,} samples were rejected "
-                    f"(max_rejects: {max_rejects.text}). The first was {first}\n{first.traceback}".rstrip()
-                )
+            if len(self._rejected) > max_rejects.allowed(n_samples):
+                self.fail(max_rejects.complaint(n_samples, "samples", self._rejected[0]))
 
     def add_time(self, activity: str, seconds: float) -> None:
         with self._lock:

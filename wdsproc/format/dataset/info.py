@@ -18,11 +18,12 @@ INFO_NAME = "dataset_info.json"
 FORMAT_VERSION = 1
 PINS_KEY = "wdsproc_pins"
 DEDUP_KEY = "wdsproc_dedup"
+RENAME_KEY = "wdsproc_rename"
 Info = dict[str, Any]
 
 _OWN_KEYS = (
-    *("format_version", "complete", "n_samples", "n_filtered", "n_rejected"),
-    *("wids_version", "shardlist", "fields", "steps", PINS_KEY, DEDUP_KEY),
+    *("format_version", "complete", "n_samples", "n_filtered", "n_rejected", "n_cut", "n_clips"),
+    *("wids_version", "shardlist", "fields", "steps", PINS_KEY, DEDUP_KEY, RENAME_KEY),
 )
 
 

@@ -24,6 +24,7 @@ from wdsproc.format.dataset.info import (
 from wdsproc.format.dataset.ledger import Ledger
 from wdsproc.format.dataset.records import FileIdentity, Note, NoteTotals, Record, RunState
 from wdsproc.format.dataset.recovery import recovered_state
+from wdsproc.format.dataset.result_table import write_table
 from wdsproc.format.storage import addresses
 from wdsproc.format.storage.atomic import PendingFile
 from wdsproc.format.storage.filesystem import Folder
@@ -32,6 +33,9 @@ from wdsproc.format.tar.index import ShardIndex
 HIDDEN = ".wdsproc"
 STATE, _PARTS, _LAST_INFO = (f"{HIDDEN}/{name}.json" for name in ("run", "parts", "last_info"))
 NOTES, REJECTS, _CONSTANTS = (f"{HIDDEN}/{name}" for name in ("notes", "rejects", "constants"))
+# The tables of results. The other two folders exist only while the dataset is unfinished: one has tables for the
+# outputs in `reuse` that have none, and one has replaced shards whose results may still be needed.
+TABLES, BORROWED, _REPLACED = (f"{HIDDEN}/{name}" for name in ("results", "borrowed", "replaced"))
 
 
 class OutputFolder:
@@ -62,6 +66,20 @@ class OutputFolder:
 
     def remove_shard(self, stem: str) -> None:
         self.folder.remove([shard_name(stem), _index_name(stem), rejects_name(stem), notes_name(stem)])
+
+    def write_table(self, stem: str, data: bytes) -> str:
+        return write_table(self.folder, TABLES, stem, data)
+
+    def set_aside(self, stem: str, digest: str) -> None:
+        """Move the shard that has this digest out of the way of a new one, unless an earlier attempt has done so."""
+        if self.folder.stat(shard_name(stem)) and not self.folder.stat(replaced_name(digest)):
+            self.folder.move(shard_name(stem), replaced_name(digest))
+
+    def keep_results_of(self, records: Iterable[Record]) -> None:
+        """Once the dataset is finished, no other results can be of use."""
+        self._keep_only(TABLES, (f"{TABLES}/{record.table}" for record in records))
+        for folder in {BORROWED, _REPLACED} & {f"{HIDDEN}/{name}" for name in self.folder.entries(HIDDEN)}:
+            self.folder.remove_folder(folder)
 
     def remove_temporary_files(self) -> None:
         self.folder.remove_staged_files()
@@ -177,6 +195,16 @@ class OutputFolder:
         files = {name: write_constant_file(self.folder, it) for name, it in constants.items() if isinstance(it, bytes)}
         self.folder.update(constants_name(fingerprint), checked_mapping(constants | files))
 
+    def copy_constants(self, other: "OutputFolder", theirs: str, ours: str) -> bool:
+        """From one fingerprint to another. Gives whether they were there."""
+        if (constants := other.read_constants(theirs)) is None:
+            return False
+        files = {
+            name: read_constant_file(other.folder, file) for name, it in constants.items() if (file := file_of(it))
+        }
+        self.write_constants(ours, constants | files)
+        return True
+
     def keep_constants_of(self, fingerprints: Iterable[str]) -> None:
         self._keep_only(_CONSTANTS, map(constants_name, fingerprints))
 
@@ -192,6 +220,10 @@ class OutputFolder:
 
 def shard_name(stem: str) -> str:
     return f"{stem}.tar"
+
+
+def replaced_name(digest: str) -> str:
+    return f"{_REPLACED}/{digest}.members"
 
 
 def _index_name(stem: str) -> str:

@@ -2,7 +2,8 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
+from operator import add
 from typing import Any, Literal
 
 from wdsproc.format.dataset.info import FieldSpec
@@ -34,7 +35,20 @@ class StepRecord:
     suffixes: list[str]  # Its fields, less its name: ".npy", "_mask.npy".
     n_dropped: int
     counts: Counts
-    add_ons: list[str] = field(default_factory=list)  # The digests of the add-on shards that its values depend on.
+    add_ons: list[str] = field(default_factory=list)  # The digests of the add-on shards whose fields it reads.
+
+
+@dataclass(frozen=True, slots=True)
+class ClipCounts:
+    """`n_cut` samples gave `n_clips` clips. The record's other counts include the clips that were dropped."""
+
+    n_cut: int = 0
+    n_clips: int = 0
+    n_filtered: int = 0
+    n_rejected: int = 0
+
+    def __add__(self, other: "ClipCounts") -> "ClipCounts":
+        return ClipCounts(*map(add, astuple(self), astuple(other)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,10 +75,14 @@ class Record:
     retry_rejected: bool = False  # `--retry-rejected` has yet to reach this shard.
     add_ons: list[str] = field(default_factory=list)  # The digest of each joined shard, or "" where there is none.
     n_not_joined: int = 0  # The filtered samples that an add-on lacks.
+    table: str | None = None  # The name of its table of results.
+    rename: dict[str, str] = field(default_factory=dict)
+    clips: ClipCounts | None = None  # If the recipe cuts samples into clips.
 
     @property
     def n_in(self) -> int:
-        return self.n_samples + self.n_filtered + self.n_rejected
+        n_gained = self.clips.n_clips - self.clips.n_cut if self.clips else 0
+        return self.n_samples + self.n_filtered + self.n_rejected - n_gained
 
     @property
     def has_notes(self) -> bool:
@@ -87,7 +105,6 @@ class Note:
     reason: str = ""
     traceback: str = ""
     counts: Counts = field(default_factory=dict)
-    values: dict[str, Any] = field(default_factory=dict)  # What a filter read of earlier steps' results.
 
     def __str__(self) -> str:
         return f"key {self.key}" + (f", step {self.step}" if self.step else "") + f": {self.reason}"

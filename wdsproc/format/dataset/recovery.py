@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from wdsproc.format.dataset.info import FORMAT_VERSION, PINS_KEY, Info, declared
-from wdsproc.format.dataset.records import UNKNOWN_SIZE, FileIdentity, Record, RunState, StepRecord
+from wdsproc.format.dataset.info import FORMAT_VERSION, PINS_KEY, RENAME_KEY, Info, declared
+from wdsproc.format.dataset.records import UNKNOWN_SIZE, ClipCounts, FileIdentity, Record, RunState, StepRecord
 
 
 def recovered_state(records: Iterable[Record], info: Info) -> RunState:
@@ -24,10 +24,13 @@ def rebuilt_records(info: Info, inputs: Iterable[Info]) -> dict[str, Record]:
     """By stem. `inputs` are the input's files: their steps are listed too, but did not run on this output."""
     inherited = {(name, entry["key"]) for other in inputs for name, entry in declared(other, "steps").items()}
     steps = [
-        StepRecord(name, entry["key"], [field.removeprefix(name) for field in entry["fields"]], 0, _counted(entry))
+        StepRecord(
+            name, entry["key"], _suffixes(name, entry), 0, _counted(entry), ["unknown"] if "joined" in entry else []
+        )
         for name, entry in declared(info, "steps").items()
         if (name, entry["key"]) not in inherited
-        and all(field.startswith(name) and field in info["fields"] for field in entry["fields"])
+        and all(field.startswith(name) for field in _fields(entry))
+        and all(field in info["fields"] for field in entry["fields"])
     ]
     records = (
         Record(
@@ -44,10 +47,22 @@ def rebuilt_records(info: Info, inputs: Iterable[Info]) -> dict[str, Record]:
             skipped={},
             fields={},
             finished_at=0.0,
+            add_ons=["unknown"],
+            rename=info.get(RENAME_KEY, {}),
+            clips=ClipCounts() if "n_clips" in info else None,
         )
         for entry in info.get("shardlist", [])
     )
     return {record.stem: record for record in records}
+
+
+def _fields(entry: Info) -> list[str]:
+    """Under the names that the step gave them."""
+    return list(entry.get("fields_before_rename") or entry["fields"])
+
+
+def _suffixes(name: str, entry: Info) -> list[str]:
+    return [field.removeprefix(name) for field in _fields(entry)]
 
 
 def _counted(entry: Info) -> dict[str, int | float]:

@@ -7,7 +7,7 @@ import sys
 import tempfile
 import threading
 import weakref
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
@@ -104,6 +104,38 @@ class SpooledSource:
                 raise
             self._size += len(chunk)
         return _read_range(self._file.fileno(), offset, size)
+
+
+class Spool:
+    """Bytes that wait in a nameless temporary file, which is made when the first of them come. Threads can share it."""
+
+    def __init__(self, scratch: Path | None) -> None:
+        self._folder = str(scratch or tempfile.gettempdir())
+        self._descriptor, self._size = -1, 0
+        self._lock = threading.Lock()
+        self._close: Callable[[], object] = bool
+
+    def append(self, data: bytes) -> int:
+        """Gives the offset at which they can be read."""
+        with self._lock:
+            if self._descriptor < 0:
+                file = tempfile.TemporaryFile(dir=self._folder, buffering=0)  # noqa: SIM115
+                self._descriptor, self._close = file.fileno(), weakref.finalize(self, file.close)
+            start, self._size = self._size, self._size + len(data)
+        written = 0
+        try:
+            while written < len(data):
+                written += os.pwrite(self._descriptor, memoryview(data)[written:], start + written)
+        except OSError as error:
+            error.filename = f"scratch folder {self._folder}"
+            raise
+        return start
+
+    def read(self, offset: int, size: int) -> bytes:
+        return _read_range(self._descriptor, offset, size)
+
+    def close(self) -> None:
+        self._close()
 
 
 class HashingSource:

@@ -56,6 +56,9 @@ class Folder(ABC):
         """Write the file unless there is one. Of several who try at once, one succeeds."""
 
     @abstractmethod
+    def move(self, name: str, new_name: str) -> None: ...
+
+    @abstractmethod
     def remove(self, names: Iterable[str]) -> None: ...
 
     @abstractmethod
@@ -110,6 +113,10 @@ class _Local(Folder):
             except OSError:  # It exists, or this file system has no links.
                 if self.stat(name) is None:
                     self.publish(file, name)
+
+    def move(self, name: str, new_name: str) -> None:
+        (target := Path(self.address, new_name)).parent.mkdir(parents=True, exist_ok=True)
+        Path(self.address, name).replace(target)
 
     def remove(self, names: Iterable[str]) -> None:
         for name in names:
@@ -166,6 +173,18 @@ class _Remote(Folder):
         elif self._is_object_store:
             with suppress(FileExistsError):
                 remote.request(self.address_of(name), lambda system, path: system.pipe_file(path, data, mode="create"))
+
+    def move(self, name: str, new_name: str) -> None:
+        def move(system: Any, path: str) -> None:
+            target = path.removesuffix(name) + new_name
+            if self._is_object_store:
+                system.cp_file(path, target)  # `mv` would take the name for a glob.
+                system.rm_file(path)
+            else:
+                system.makedirs(target.rpartition("/")[0], exist_ok=True)
+                system.mv(path, target)
+
+        remote.request(self.address_of(name), move)
 
     def remove(self, names: Iterable[str]) -> None:
         def remove(name: str) -> None:

@@ -37,8 +37,9 @@ class TarWriter:
     def __contains__(self, key: str) -> bool:
         return key in self._index
 
-    def add(self, sample: Sample) -> None:
-        headers = sample.headers.copy()
+    def add(self, sample: Sample) -> list[int]:
+        """Gives the offset at which the sample begins, and that at which each of its members ends."""
+        headers, ends = sample.headers.copy(), [self.size]
         run_source, run_start, run_end = sample.sources[0], 0, 0
         members = zip(sample.sources, sample.offsets, sample.sizes, sample.headers, strict=True)
         for position, (source, offset, size, header) in enumerate(members):
@@ -54,12 +55,14 @@ class TarWriter:
                 self._copy(source, offset, offset + size)
                 self._append(bytes(-size % BLOCK))
                 run_start = run_end = 0
+            ends.append(self.size + run_end - run_start)
         self._copy(run_source, run_start, run_end)
         self._index.add_run(sample.key, sample.fields)
         self._sizes += sample.sizes
         self._headers += headers
         if len(self._sizes) >= _MEMBERS_INDEXED_TOGETHER:
             self._update_index()
+        return ends
 
     def finish(self) -> tuple[str, ShardIndex]:
         """End the tar, and give its digest and index."""
