@@ -1,6 +1,7 @@
 """Pictures and videos as cameras and editors write them, and what Pillow and FFmpeg make of them."""
 
 import io
+from fractions import Fraction
 
 import av
 import numpy as np
@@ -9,6 +10,8 @@ from PIL import Image, ImageOps
 from helpers import encoded, picture
 from wdsproc.format.samples.sample import Sample
 from wdsproc.format.samples.selectors import Selector
+
+LAYOUTS = {1: "mono", 2: "stereo", 6: "5.1", 8: "7.1"}
 
 
 def fetch(data, field, **options):
@@ -62,3 +65,26 @@ def ffmpeg_frames(data, stream=0):
 def animation(format, count=5, **options):
     first, *others = (picture(seed) for seed in range(count))
     return encoded(first, format, save_all=True, append_images=others, duration=100, **options)
+
+
+def tones(n_samples, rate=16000, channels=1):
+    """Float32 (C, N). Each channel is a rising tone of its own, so that no two stretches are alike."""
+    time = np.arange(n_samples) / rate
+    pitches = 200 + 70 * np.arange(channels)[:, None]
+    return (0.4 * np.sin(2 * np.pi * (pitches + 40 * time) * time)).astype(np.float32)
+
+
+def sound_frame(samples, rate, start=0):
+    frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples), "fltp", LAYOUTS[len(samples)])
+    frame.sample_rate, frame.time_base, frame.pts = rate, Fraction(1, rate), start
+    return frame
+
+
+def audio_file(samples, format="wav", codec="pcm_s16le", rate=16000, options=None, muxer=None, metadata=()):
+    file = io.BytesIO()
+    with av.open(file, "w", format=format, options=muxer) as container:
+        container.metadata.update(metadata)
+        stream = container.add_stream(codec, rate, options, layout=LAYOUTS[len(samples)])
+        container.mux(stream.encode(sound_frame(samples, rate)))
+        container.mux(stream.encode())
+    return file.getvalue()

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from wdsproc.errors import SampleError, UsageError
 from wdsproc.format.columns import headers
-from wdsproc.format.samples import codecs, images, text, video
+from wdsproc.format.samples import audio, codecs, images, text, video
 from wdsproc.format.samples.member import StoredMember
 from wdsproc.format.samples.pending import PendingFrames, as_sample_error, decoded
 from wdsproc.format.samples.sample import Sample
@@ -21,7 +21,7 @@ Path = tuple[str, ...]  # A name as SQL splits it, such as ("json", "aesthetic")
 _HEADER_READERS: dict[str, Callable[[str, StoredMember, Path], Any]] = {
     "npy": headers.of_array,
     **dict.fromkeys(images.EXTENSIONS, headers.of_picture),
-    **dict.fromkeys(video.EXTENSIONS | headers.AUDIO_EXTENSIONS, headers.of_recording),
+    **dict.fromkeys(video.EXTENSIONS | audio.EXTENSIONS, headers.of_recording),
 }
 _PLAIN_VALUES = codecs.DECODERS.keys() - {"npy", "npz", "ten", "tb"}
 

@@ -6,16 +6,13 @@ from typing import Any
 import numpy as np
 
 from wdsproc.errors import SampleError, require_extra
-from wdsproc.format.samples import arrays, codecs, images, jpeg, video, video_files
+from wdsproc.format.samples import arrays, audio, audio_files, codecs, images, jpeg, video, video_files
 from wdsproc.format.samples.member import WHOLE_UP_TO, StoredMember
 from wdsproc.format.samples.options import Options
-
-AUDIO_EXTENSIONS = frozenset(["wav", "flac", "mp3", "ogg", "oga", "opus", "m4a", "aac"])
 
 _NPY_BYTES = arrays.NPY_HEADER_BYTES + 32  # With room for a single value.
 _JPEG_BYTES = 128 << 10
 _AS_SHOWN = Options()
-_AUDIO_CONTAINERS = {"format_whitelist": "wav,flac,mp3,ogg,mov,aac,matroska", "protocol_whitelist": "none"}
 
 
 class Header(dict[str, Any]):
@@ -26,7 +23,7 @@ def bytes_needed(field: str, size: int) -> int:
     """How much of the member's beginning is worth fetching ahead."""
     if field.lower().rpartition(".")[2] == "npy":
         return min(size, _NPY_BYTES)
-    is_recording = codecs.extension(field) in video.EXTENSIONS | AUDIO_EXTENSIONS
+    is_recording = codecs.extension(field) in video.EXTENSIONS | audio.EXTENSIONS
     return 0 if is_recording and size > WHOLE_UP_TO else size
 
 
@@ -52,8 +49,9 @@ def of_picture(field: str, member: StoredMember, wanted: tuple[str, ...]) -> Hea
 
 
 def of_recording(field: str, member: StoredMember, wanted: tuple[str, ...]) -> Header:
-    if codecs.extension(field) in AUDIO_EXTENSIONS:
-        return Header(seconds=_audio_seconds(member))
+    if codecs.extension(field) in audio.EXTENSIONS:
+        with audio_files.open_audio(member) as sound:
+            return Header(seconds=_stated_seconds(sound.container))
     header = Header()
     if wanted in ((), ("seconds",)):
         with video_files.open_video(member.open()) as stream:
@@ -62,14 +60,6 @@ def of_recording(field: str, member: StoredMember, wanted: tuple[str, ...]) -> H
         height, width, _ = next(video.PendingVideo(field, member, _AS_SHOWN).frames()).shape
         header.update(width=width, height=height)
     return header
-
-
-def _audio_seconds(member: StoredMember) -> float:
-    require_extra("video", "av")
-    import av
-
-    with av.open(member.open(), "r", container_options=_AUDIO_CONTAINERS, metadata_errors="ignore") as container:
-        return _stated_seconds(container)
 
 
 def _stated_seconds(container: Any) -> float:

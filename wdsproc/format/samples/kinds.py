@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from wdsproc.errors import SampleError, name_some
-from wdsproc.format.samples import codecs, images, picture_files, raw, tensors, text, video
+from wdsproc.format.samples import audio, audio_headers, codecs, images, picture_files, raw, tensors, text, video
 from wdsproc.format.samples.member import StoredMember
 from wdsproc.format.samples.options import Options
 from wdsproc.format.samples.pending import Pending, PendingGlob, as_sample_error, stacked
@@ -33,6 +33,13 @@ KINDS = {
     "image": Kind(images.EncodedImage, (*_LOOK, "fast"), images.EXTENSIONS, recognises=picture_files.is_picture),
     "raw": Kind(raw.open_raw, ("orientation", *_CLIP), reads_parts=True),
     "video": Kind(video.PendingVideo, (*_LOOK, *_CLIP), usual_names=video.EXTENSIONS, reads_parts=True),
+    "audio": Kind(
+        audio.PendingAudio,
+        ("sample_rate", "mono"),
+        usual_names=audio.EXTENSIONS,
+        recognises=audio_headers.is_audio,
+        reads_parts=True,
+    ),
     "text": Kind(lambda _, data, options: text.decode_text(data, options.encoding), ("encoding",), text.EXTENSIONS),
     "tensor": Kind(lambda _, data, options: tensors.decode_tensors(data), can_be_searched=True),
     "bytes": Kind(lambda _, data, options: data, unpacks=False),
@@ -116,10 +123,15 @@ def _plain_kind(fields: tuple[str, ...], named: str | None, wanted: tuple[str, .
 
 def _open(field: str, member: StoredMember, kinds: tuple[Kind, ...], options: Options) -> Any:
     try:
-        *choosy, last = kinds
-        if last.unpacks and codecs.is_packed(field):
+        if kinds[-1].unpacks and codecs.is_packed(field):
             member = StoredMember.of(codecs.gunzip(member.read()))
-        kind = next((kind for kind in choosy if kind.recognises and kind.recognises(member.head())), last)
+        kind = kinds[0] if len(kinds) == 1 else _by_content(kinds, member.head())
         return kind.open(field, member if kind.reads_parts else member.read(), options)
     except Exception as error:
         raise as_sample_error(field, error) from None
+
+
+def _by_content(kinds: tuple[Kind, ...], head: bytes) -> Kind:
+    """The kind that recognises these first bytes, or else one that cannot tell by them."""
+    recognising = [kind for kind in kinds if kind.recognises and kind.recognises(head)]
+    return (recognising or [kind for kind in kinds if not kind.recognises] or list(kinds))[0]

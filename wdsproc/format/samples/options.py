@@ -24,6 +24,8 @@ class Options(BaseModel):
     fps: Annotated[_Number, Field(gt=0)] | None = None
     frames: _Count | None = None
     start: Annotated[_Number, Field(ge=0)] | Literal["random"] = 0.0
+    sample_rate: Annotated[int, Field(ge=100, le=1_000_000, strict=True)] | None = None
+    mono: StrictBool = True
     encoding: str | None = None
 
     @field_validator("encoding")

@@ -60,9 +60,9 @@ class Selector:
 
     @property
     def gives_clips(self) -> bool:
-        """Whether the value is a video's frames, whose number no header of the dataset tells."""
+        """Whether the value is a video's frames or a sound's samples, whose number no header of the dataset tells."""
         is_video_file = any(codecs.extension(pattern) in video.EXTENSIONS for pattern in self.patterns)
-        return self._kind == "video" or (self._kind == "raw" and is_video_file)
+        return self._kind in ("video", "audio") or (self._kind == "raw" and is_video_file)
 
     @property
     def rules(self) -> dict[str, str]:

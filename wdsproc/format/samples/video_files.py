@@ -19,7 +19,7 @@ from wdsproc.format.samples.options import Size
 from wdsproc.format.storage import limits
 
 if TYPE_CHECKING:
-    from av import VideoFrame, VideoStream
+    from av import AudioStream, VideoFrame, VideoStream
 
 # Left to itself FFmpeg takes a playlist for a video, and opens whatever that names.
 _CONTAINERS = {"format_whitelist": "mov,matroska,avi,gif,mpegts,flv", "protocol_whitelist": "none"}
@@ -157,7 +157,7 @@ def to_grey(frame: "VideoFrame") -> np.ndarray:
     return frame.to_ndarray()
 
 
-def stated_end(stream: "VideoStream", origin: float) -> float | None:
+def stated_end(stream: "VideoStream | AudioStream", origin: float) -> float | None:
     """The timestamp at which a stream ends, if the header says so. `origin` is that of its first frame."""
     if stream.container.format.name.startswith("mov") and stream.duration and stream.time_base:
         return origin + float(stream.duration * stream.time_base)
