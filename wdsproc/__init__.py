@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from wdsproc.engine.run import run
     from wdsproc.engine.summary import RunFailed, RunSummary
     from wdsproc.inference.action_codec import ActionCodec
+    from wdsproc.inference.audio_codec import AudioCodec
     from wdsproc.inference.goal import Goal
     from wdsproc.inference.latent_codec import LatentCodec
     from wdsproc.inference.motion_codec import MotionCodec
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ActionCodec",
+    "AudioCodec",
     "Blend",
     "Goal",
     "LatentCodec",
@@ -54,6 +56,7 @@ _HOMES = {
     "MotionDataset": "loader.motion",
     "MotionCodec": "inference.motion_codec",
     "ActionCodec": "inference.action_codec",
+    "AudioCodec": "inference.audio_codec",
     "Member": "steps.member",
     "Goal": "inference.goal",
     "LatentCodec": "inference.latent_codec",

@@ -12,7 +12,8 @@ from wdsproc.steps.origins import Entry
 
 MOTION_LATENTS, ACTION_TOKENS = Contents("latent", "motion"), Contents("tokens", "actions")
 PICTURE_LATENTS, PROMPT_STATES = Contents("latent", "pictures"), Contents("states", "text")
-_NOUNS = {PICTURE_LATENTS: "vae", PROMPT_STATES: "prompt"}
+AUDIO_CODES = Contents("tokens", "audio")
+_NOUNS = {PICTURE_LATENTS: "vae", PROMPT_STATES: "prompt", AUDIO_CODES: "audio codec"}
 
 
 def contents_of(entry: Entry | None) -> Contents:

@@ -1,0 +1,1 @@
+"""Step `audio`: sound to features or codes."""
