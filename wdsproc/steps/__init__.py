@@ -2,11 +2,14 @@
 
 from wdsproc.steps.base import Step
 from wdsproc.steps.builtin.actions.step import ActionsStep
+from wdsproc.steps.builtin.audio.step import AudioStep
+from wdsproc.steps.builtin.clips.step import ClipsStep
 from wdsproc.steps.builtin.filter import FilterStep
 from wdsproc.steps.builtin.frames.step import FramesStep
 from wdsproc.steps.builtin.motion import MotionStep
 from wdsproc.steps.builtin.neighbors import NeighborsStep
 from wdsproc.steps.builtin.prompt import PromptStep
+from wdsproc.steps.builtin.resize import ResizeStep
 from wdsproc.steps.builtin.reward import RewardStep
 from wdsproc.steps.builtin.similarity import SimilarityStep
 from wdsproc.steps.builtin.text import TextStep
@@ -23,4 +26,7 @@ BUILT_IN: dict[str, type[Step]] = {
     "prompt": PromptStep,
     "similarity": SimilarityStep,
     "filter": FilterStep,
+    "clips": ClipsStep,
+    "resize": ResizeStep,
+    "audio": AudioStep,
 }

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib import format as npy_format
 
 from wdsproc.errors import SampleError
+from wdsproc.format.samples.member import StoredMember
 from wdsproc.format.storage import limits
 
 NPY_HEADER_BYTES = 1024
@@ -18,10 +19,8 @@ def decode_npy(data: bytes) -> np.ndarray:
     """A writable array in native byte order and C order."""
     start = _header_length(data)
     shape, fortran_order, dtype = _parse_header(data[:start])
-    count = math.prod(shape)
-    if count * dtype.itemsize > len(data) - start:
-        raise SampleError(f"the array is cut: its header says {dtype} {shape}, but {len(data) - start:,} bytes follow")
-    array = np.frombuffer(data, dtype, count, start).reshape(shape, order="F" if fortran_order else "C")
+    _require_whole(shape, dtype, len(data) - start)
+    array = np.frombuffer(data, dtype, math.prod(shape), start).reshape(shape, order="F" if fortran_order else "C")
     return array.astype(dtype.newbyteorder("="), order="C")
 
 
@@ -42,9 +41,23 @@ def describe_npy(beginning: bytes) -> tuple[str, tuple[int, ...], int]:
     return _dtype_name(dtype), shape, length
 
 
+def read_npy_header(member: StoredMember) -> tuple[tuple[int, ...], bool, np.dtype, int]:
+    """The shape, whether the order is Fortran's, the dtype and the header's length. A cut array raises."""
+    length = _header_length(member.head())
+    limits.HEADER_BYTES.check(length, "the array's header")
+    shape, fortran_order, dtype = _parse_header(member.read_part(0, length))
+    _require_whole(shape, dtype, member.size - length)
+    return shape, fortran_order, dtype, length
+
+
 def encode_npy(array: np.ndarray) -> bytes:
     data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data  # `tobytes` would make one more copy.
     return b"".join([npy_header(array.dtype, array.shape), data])
+
+
+def _require_whole(shape: tuple[int, ...], dtype: np.dtype, n_bytes: int) -> None:
+    if math.prod(shape) * dtype.itemsize > n_bytes:
+        raise SampleError(f"the array is cut: its header says {dtype} {shape}, but {n_bytes:,} bytes follow")
 
 
 def _header_length(data: bytes) -> int:

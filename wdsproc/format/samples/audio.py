@@ -1,6 +1,5 @@
 """Kind `audio`: float32 (N,) or (C, N). A recording is decoded at its own rate, mixed down, and resampled by soxr."""
 
-import math
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from itertools import groupby
@@ -20,7 +19,6 @@ EXTENSIONS = frozenset(["wav", "flac", "mp3", "ogg", "oga", "opus", "m4a", "aac"
 
 _BLOCK_SAMPLES = 1 << 16
 _USUAL_INFLATION = 8  # A guess at the bytes of samples that a byte of a file gives.
-_LOWEST_RATE = 100  # Below this a header is wrong, and upsampling would make blocks of any size.
 
 
 class PendingAudio(Pending):
@@ -57,7 +55,7 @@ class PendingAudio(Pending):
         try:
             for rate, frames in groupby(self._frames(), key=itemgetter(1)):
                 target = target or rate
-                for block in resampled(_gathered(samples for samples, _ in frames), rate, target):
+                for block in resampled((samples for samples, _ in frames), rate, target):
                     is_empty = False
                     yield (block[0] if self.options.mono else block), target
             if is_empty:
@@ -68,9 +66,7 @@ class PendingAudio(Pending):
     def _frames(self) -> Generator[tuple[np.ndarray, int]]:
         """At least one. All are (C, N) with the same C, which is 1 for mono."""
         seconds, n_channels = 0.0, 0
-        for samples, rate in audio_files.audio_frames(self._member):
-            if rate < _LOWEST_RATE:
-                raise SampleError(f"the recording declares a sample rate of {rate} Hz")
+        for samples, rate, _ in audio_files.audio_frames(self._member):
             if self.options.mono and len(samples) > 1:
                 samples = samples.mean(axis=0, keepdims=True)
             if n_channels not in (0, len(samples)):
@@ -79,14 +75,14 @@ class PendingAudio(Pending):
                     "Read it with `mono: true`"
                 )
             seconds, n_channels = seconds + samples.shape[1] / rate, len(samples)
-            limits.AUDIO_SECONDS.check(math.ceil(seconds), "the recording")
             yield samples, rate
         if not seconds:
             raise SampleError("the recording has no samples")
 
 
-def resampled(blocks: Iterable[np.ndarray], rate: int, target: int) -> Iterator[np.ndarray]:
+def resampled(frames: Iterable[np.ndarray], rate: int, target: int) -> Iterator[np.ndarray]:
     """Blocks of (C, N), none of them empty. Joined, they are what `soxr.resample` makes of the whole."""
+    blocks = _gathered(frames, _BLOCK_SAMPLES * min(rate, target) // target)
     if rate == target:
         yield from blocks
         return
@@ -102,13 +98,13 @@ def resampled(blocks: Iterable[np.ndarray], rate: int, target: int) -> Iterator[
         yield np.ascontiguousarray(output.T)
 
 
-def _gathered(frames: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+def _gathered(frames: Iterable[np.ndarray], block_samples: int) -> Iterator[np.ndarray]:
     """A codec's frames are so short that working on each would cost more than decoding it."""
     waiting, n_samples = [], 0
     for samples in frames:
         waiting.append(samples)
         n_samples += samples.shape[1]
-        if n_samples >= _BLOCK_SAMPLES:
+        if n_samples >= block_samples:
             yield _joined(waiting)
             waiting, n_samples = [], 0
     if n_samples:

@@ -1,8 +1,9 @@
 """Audio files and the sound of videos, decoded a frame at a time with PyAV. A damaged or cut file raises."""
 
+import math
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from wdsproc.errors import SampleError, require_extra
 from wdsproc.format.samples import audio_headers
 from wdsproc.format.samples.member import StoredMember
 from wdsproc.format.samples.video_files import stated_end
+from wdsproc.format.storage import limits
 
 if TYPE_CHECKING:
     from av import AudioFrame, AudioStream, Packet
@@ -19,9 +21,25 @@ _CONTAINERS = {
     "format_whitelist": "wav,aiff,flac,mp3,ogg,aac,mov,matroska,avi,mpegts,flv",
     "protocol_whitelist": "none",
 }
+# These can be captured from a stream, and so may begin and end inside a frame.
+_STREAMED_FORMATS = ("wav", "mp3", "aac", "mpegts", "avi")
 _TAGS = (b"ID3", b"TAG", b"APETAGEX", b"LYRICSBEGIN")
 _MATROSKA_SLACK_SECONDS, _OGG_SLACK_SECONDS = 0.5, 0.1
-_MOST_AAC_PADDING = 4096
+_EDIT_LIST_ROUNDING = 0.002  # In seconds. MP4 mostly gives a track's length in thousandths or 600ths.
+_MOST_PADDED_PACKETS = 3
+_LOWEST_RATE = 100  # Below this a header is wrong.
+
+
+class Sound(NamedTuple):
+    """One decoded frame."""
+
+    samples: np.ndarray  # Float32 (C, N).
+    rate: int
+    time: float  # Its timestamp, in seconds.
+
+    @property
+    def seconds(self) -> float:
+        return int(self.samples.shape[1]) / self.rate
 
 
 @contextmanager
@@ -42,24 +60,23 @@ def open_audio(member: StoredMember) -> Iterator["AudioStream"]:
         raise SampleError(f"not a recording of a known format, or a cut or damaged one ({error.strerror})") from None
 
 
-def audio_frames(member: StoredMember) -> Generator[tuple[np.ndarray, int]]:
-    """Each is float32 (C, N), with its sample rate."""
+def audio_frames(member: StoredMember) -> Generator[Sound]:
     with open_audio(member) as stream:
         container: Any = stream.container
         if container.format.name == "wav":
             audio_headers.check_wav(member)
         elif container.format.name == "ogg":
             audio_headers.check_ogg(member)
-        decoder = SoundDecoder(stream)
+        decoder = _Decoder(stream)
         for packet in container.demux(stream):
-            for frame in decoder.decode(packet):
-                yield decoder.samples(frame), frame.sample_rate
+            yield from decoder.decode(packet)
         if container.format.name == "mp3":
             audio_headers.check_mp3(member, decoder.n_packets)
-        decoder.check_end()
+        if decoder.is_cut():
+            raise SampleError(f"the recording is cut or damaged: it has {decoder.seconds:.2f} s, less than it declares")
 
 
-class SoundDecoder:
+class _Decoder:
     """Decodes one stream's packets, and keeps the counts that tell whether the stream was whole."""
 
     def __init__(self, stream: "AudioStream") -> None:
@@ -67,48 +84,25 @@ class SoundDecoder:
         stream.codec_context.thread_count = 1
         if stream.codec_context.name == "flac":
             stream.codec_context.options = {"err_detect": "crccheck+explode"}
-        self.n_packets = 0
-        self._seconds = self._end = 0.0  # How much has been decoded, and the timestamp at which that ends.
-        self._unpadded_seconds = self._find_unpadded_seconds()
+        self.n_packets, self.seconds = 0, 0.0
+        self._origin = self._end = 0.0  # The timestamps of the first sample, and of the end of what has been decoded.
         self._has_skipped = False
 
-    def decode(self, packet: "Packet[Any]") -> list["AudioFrame"]:
-        import av
+    def decode(self, packet: "Packet[Any]") -> Iterator[Sound]:
+        for frame in self._frames(packet):
+            if frame.sample_rate < _LOWEST_RATE:
+                raise SampleError(f"the recording declares a sample rate of {frame.sample_rate} Hz")
+            time = self._end if frame.time is None else frame.time
+            if not self.seconds:
+                self._origin = time
+            sound = Sound(_as_float(frame)[:, : self._unpadded(frame, packet, time)], frame.sample_rate, time)
+            self.seconds, self._end = self.seconds + sound.seconds, time + sound.seconds
+            limits.RECORDING_SECONDS.check(math.ceil(self.seconds - 1e-6), "the recording")
+            if sound.seconds:
+                yield sound
 
-        # The last packet of a streamed WAV is called corrupt, and so is the joint of two segments of a broadcast.
-        if packet.is_corrupt and self._format not in ("wav", "mpegts", "mp3", "aac"):
-            raise SampleError("the recording is cut or damaged")
-        self.n_packets += packet.size > 0
-        try:
-            frames: list[AudioFrame] = packet.decode()
-        except av.InvalidDataError:
-            if self._format not in ("wav", "mpegts", "mp3", "aac"):
-                raise
-            # A capture may begin and end inside a frame, and tags follow the sound or stand where files were joined.
-            self._has_skipped |= self._seconds > 0 and not bytes(packet).startswith(_TAGS)
-            return []
-        if frames and self._has_skipped:
-            raise SampleError(f"the recording is damaged at {self._seconds:.2f} s")
-        return frames
-
-    def samples(self, frame: "AudioFrame") -> np.ndarray:
-        """Float32 (C, N). Call this once for each frame, in order."""
-        samples = _as_float(frame)
-        if self._unpadded_seconds is not None:
-            n_left = round((self._unpadded_seconds - self._seconds) * frame.sample_rate)
-            if n_left < frame.samples and n_left > -_MOST_AAC_PADDING:
-                samples = samples[:, : max(n_left, 0)]
-        seconds = frame.samples / frame.sample_rate
-        self._seconds += seconds
-        self._end = (self._end if frame.time is None else frame.time) + seconds
-        return samples
-
-    def check_end(self) -> None:
+    def is_cut(self) -> bool:
         """FFmpeg ends most cut files as if they were whole."""
-        if self._is_cut():
-            raise SampleError(f"the recording is cut or damaged: it has {self._seconds:.2f} s, less than it declares")
-
-    def _is_cut(self) -> bool:
         stream = self._stream
         if self._format == "mov":
             return self.n_packets < len(stream.index_entries)
@@ -118,19 +112,45 @@ class SoundDecoder:
                 stated = (getattr(stream.container, "duration", 0) or 0) / 1e6
             return self._end + _MATROSKA_SLACK_SECONDS < (stated or 0)
         if self._format == "ogg":  # A page with a wrong checksum is left out without a word.
-            return self._seconds + _OGG_SLACK_SECONDS < self._stated_seconds()
-        return self._format in ("flac", "aiff") and self._seconds + 0.5 / stream.sample_rate < self._stated_seconds()
+            return self.seconds + _OGG_SLACK_SECONDS < self._in_seconds(stream.duration)
+        if self._format in ("flac", "aiff"):
+            return self.seconds + 0.5 / stream.sample_rate < self._in_seconds(stream.duration)
+        return False
 
-    def _stated_seconds(self) -> float:
-        return float((self._stream.duration or 0) * (self._stream.time_base or 0))
+    def _frames(self, packet: "Packet[Any]") -> list["AudioFrame"]:
+        import av
 
-    def _find_unpadded_seconds(self) -> float | None:
-        """An AAC encoder fills its last frame with silence. MP4 says where the sound really ends."""
+        if packet.is_corrupt and self._format not in _STREAMED_FORMATS:
+            raise SampleError("the recording is cut or damaged")
+        self.n_packets += packet.size > 0
+        try:
+            frames: list[AudioFrame] = packet.decode()
+        except av.InvalidDataError:
+            if self._format not in _STREAMED_FORMATS:
+                raise
+            # This is damage only if sound comes both before and after it. Tags also stand where files were joined.
+            self._has_skipped |= self.seconds > 0 and not bytes(packet).startswith(_TAGS)
+            return []
+        if frames and self._has_skipped:
+            raise SampleError(f"the recording is damaged at {self.seconds:.2f} s")
+        return frames
+
+    def _unpadded(self, frame: "AudioFrame", packet: "Packet[Any]", time: float) -> int:
+        """How many samples are real. An encoder fills its last frame with silence, and MP4 says where that begins."""
         stream = self._stream
-        if self._format != "mov" or stream.codec_context.name != "aac":
-            return None
-        n_samples = audio_headers.gapless_samples(stream.container.metadata.get("iTunSMPB", ""))
-        return float(n_samples * (stream.time_base or 0)) or self._stated_seconds() or None
+        if self._format != "mov" or self.n_packets + _MOST_PADDED_PACKETS <= len(stream.index_entries):
+            return frame.samples
+        gapless = audio_headers.gapless_samples(stream.container.metadata.get("iTunSMPB", ""))
+        if not (gapless or stream.duration) or stream.codec_context.name not in ("aac", "opus"):
+            return frame.samples
+        seconds_left = self._origin + self._in_seconds(gapless or stream.duration) - time
+        packet_seconds = self._in_seconds(packet.duration)
+        if not gapless and abs(seconds_left - packet_seconds) <= _EDIT_LIST_ROUNDING:
+            seconds_left = packet_seconds
+        return max(0, round(seconds_left * frame.sample_rate))
+
+    def _in_seconds(self, ticks: int | None) -> float:
+        return float((ticks or 0) * (self._stream.time_base or 0))
 
 
 def _as_float(frame: "AudioFrame") -> np.ndarray:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 EXTENSIONS = frozenset(["mp4", "m4v", "mov", "webm", "mkv", "avi", "gif"])
 
 _DECODER_BYTES = 8 << 20  # A guess at what an open decoder holds.
-_TIME_SLACK = 0.00075  # Matroska rounds timestamps to milliseconds.
+TIME_SLACK = 0.00075  # Matroska rounds timestamps to milliseconds.
 
 
 class PendingVideo(PendingFrames):
@@ -30,7 +30,7 @@ class PendingVideo(PendingFrames):
 
     def __init__(self, field: str, member: StoredMember, options: Options) -> None:
         super().__init__(min(member.size, WHOLE_UP_TO) + _DECODER_BYTES)
-        self._field, self._member, self._options = field, member, options
+        self.field, self.member, self.options = field, member, options
         self._share, self._stride = 0.0, 1
 
     def thin(self, stride: int) -> None:
@@ -48,24 +48,24 @@ class PendingVideo(PendingFrames):
     def frames(self, needed: Callable[[int, int], Size] | None = None) -> Iterator[np.ndarray]:
         """A video that changes size is scaled to that of its first frame, as FFmpeg does."""
         try:
-            video = _Animation(self._member) if picture_files.is_picture(self._member.head()) else _Video(self._member)
-            chosen = islice(self._clip(video), 0, self._options.frames, self._stride)
+            video = open_frames(self.member)
+            chosen = islice(self._clip(video), 0, self.options.frames, self._stride)
             if (first := next(chosen, None)) is None:
-                start = self._options.start
+                start = self.options.start
                 raise SampleError(f"the video ends before `start: {start}`" if start else "the video has no frames")
-            turn = video.turn(first, self._options.orientation)
-            size = turn.size(*self._options.resized(*turn.size(first.height, first.width)))
+            turn = video.turn(first, self.options.orientation)
+            size = turn.size(*self.options.resized(*turn.size(first.height, first.width)))
             picture_files.check_size(*size)
             for frame in chain([first], chosen):
                 yield turn.view(self._pixels(frame, size))
         except Exception as error:
-            raise as_sample_error(self._field, error) from None
+            raise as_sample_error(self.field, error) from None
 
     def _pixels(self, frame: "VideoFrame", size: Size) -> np.ndarray:
-        return video_files.to_rgb(frame, size, self._options.background, self.notices)
+        return video_files.to_rgb(frame, size, self.options.background, self.notices)
 
     def _clip(self, video: "_Video") -> Iterator["VideoFrame"]:
-        options = self._options
+        options = self.options
         if not (options.start or options.fps):
             return video.from_time(0.0)
         origin = video.origin()
@@ -75,11 +75,11 @@ class PendingVideo(PendingFrames):
 
     def _random_start(self, video: "_Video", origin: float) -> float:
         """Uniform among the starts that leave a whole clip. A video that is too short is read from its beginning."""
-        count, fps = self._options.frames or 1, self._options.fps
+        count, fps = self.options.frames or 1, self.options.fps
         times, end = video.timeline(origin, is_exact=not fps)
         n_starts = len(times) - count + 1
         if fps:
-            n_starts = int(np.searchsorted(times, end - (count - 1) / fps - 2 * _TIME_SLACK))
+            n_starts = int(np.searchsorted(times, end - (count - 1) / fps - 2 * TIME_SLACK))
         return float(times[int(self._share * n_starts)]) if n_starts > 0 else origin
 
 
@@ -111,18 +111,18 @@ class _Video:
                 if packet.size and not packet.is_discard
             ]
             starts, lengths = np.array(spans, float).reshape(-1, 2).T * float(stream.time_base or 0)
-        return np.sort(starts[starts > origin - _TIME_SLACK]), float((starts + lengths).max(initial=origin))
+        return np.sort(starts[starts > origin - TIME_SLACK]), float((starts + lengths).max(initial=origin))
 
     def from_time(self, time: float) -> Iterator["VideoFrame"]:
         """From a frame at or before this timestamp. A seek may land too late, and is then aimed further back."""
         margin = 0.0
         while time - margin > 0:
-            frames = video_files.video_frames(self._file, time - margin + _TIME_SLACK)
+            frames = video_files.video_frames(self._file, time - margin + TIME_SLACK)
             try:
                 first = next(frames, None)
             except SampleError:  # If the file is to blame, reading it from its beginning will say so.
                 first = None
-            if first is not None and first.time is not None and first.time <= time + _TIME_SLACK:
+            if first is not None and first.time is not None and first.time <= time + TIME_SLACK:
                 return chain([first], frames)
             frames.close()
             margin = 4 * margin or 1.0
@@ -146,6 +146,10 @@ class _Animation(_Video):
         return video_files.animation_frames(self._data)
 
 
+def open_frames(member: StoredMember) -> _Video:
+    return _Animation(member) if picture_files.is_picture(member.head()) else _Video(member)
+
+
 def _with_ends(frames: Iterator["VideoFrame"]) -> Iterator[tuple["VideoFrame", float]]:
     """Each frame with the timestamp at which it is no longer shown."""
     shown, gap = None, 0.0
@@ -157,14 +161,14 @@ def _with_ends(frames: Iterator["VideoFrame"]) -> Iterator[tuple["VideoFrame", f
             yield shown, frame.time
         shown = frame
     if shown is not None:
-        yield shown, shown.time + (video_files.seconds_shown(shown) or gap or 2 * _TIME_SLACK)
+        yield shown, shown.time + (video_files.seconds_shown(shown) or gap or 2 * TIME_SLACK)
 
 
 def _frames_at(frames: Iterator[tuple["VideoFrame", float]], start: float, fps: float | None) -> Iterator["VideoFrame"]:
     """The frame that is shown at `start`, and then every frame, or the one that is shown at each tick of `fps`."""
     n_ticks = 0
     for frame, end in frames:
-        seconds = end - start - _TIME_SLACK
+        seconds = end - start - TIME_SLACK
         if not fps:
             if seconds > 0:
                 yield frame

@@ -34,8 +34,8 @@ os.register_at_fork(after_in_child=gc.freeze)
 
 
 @contextmanager
-def open_video(file: IO[bytes]) -> Iterator["VideoStream"]:
-    """FFmpeg's best stream, which is not always the first."""
+def open_video(file: IO[bytes], advice: str = "") -> Iterator["VideoStream"]:
+    """FFmpeg's best stream, which is not always the first. `advice` is given for a file that has none."""
     require_extra("video", "av")
     import av
 
@@ -48,7 +48,7 @@ def open_video(file: IO[bytes]) -> Iterator["VideoStream"]:
         with av.open(file, "r", container_options=_CONTAINERS, metadata_errors="ignore") as container:
             stream = container.streams.best("video")
             if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
-                raise SampleError("the file has no video stream that FFmpeg can decode")
+                raise SampleError(f"the file has no video stream that FFmpeg can decode. {advice}".rstrip(". "))
             most_pixels = limits.IMAGE_PIXELS.value
             if stream.width * stream.height > most_pixels:
                 raise limits.IMAGE_PIXELS.refusal(f"a frame ({stream.width} x {stream.height})")

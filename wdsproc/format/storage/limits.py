@@ -32,7 +32,7 @@ MEMBER_BYTES = Limit("WDSPROC_MAX_MEMBER_BYTES", 1 << 30, "bytes")
 INFLATED_BYTES = Limit("WDSPROC_MAX_INFLATED_BYTES", 256 << 20, "bytes")
 IMAGE_PIXELS = Limit("WDSPROC_MAX_IMAGE_PIXELS", 1 << 27, "pixels")
 SEQUENCE_BYTES = Limit("WDSPROC_MAX_SEQUENCE_BYTES", 4 << 30, "bytes")
-AUDIO_SECONDS = Limit("WDSPROC_MAX_AUDIO_SECONDS", 24 * 3600, "seconds")
+RECORDING_SECONDS = Limit("WDSPROC_MAX_RECORDING_SECONDS", 24 * 3600, "seconds")
 HEADER_BYTES = Limit("WDSPROC_MAX_HEADER_BYTES", 1 << 20, "bytes")
 SPOOLED_BYTES = Limit("WDSPROC_MAX_SPOOLED_BYTES", 128 << 30, "bytes")
 RETRIES = Limit("WDSPROC_RETRIES", 6, "retries")
@@ -48,4 +48,4 @@ def sample_limits() -> list[int]:
     """The limits that can reject a sample. When they change, rejected samples get another try."""
     values = [limit.value for limit in (MEMBER_BYTES, INFLATED_BYTES, IMAGE_PIXELS, SEQUENCE_BYTES)]
     # Records from before this limit list four values, and must still match.
-    return values if AUDIO_SECONDS.value == AUDIO_SECONDS.default else [*values, AUDIO_SECONDS.value]
+    return values if RECORDING_SECONDS.value == RECORDING_SECONDS.default else [*values, RECORDING_SECONDS.value]

@@ -1,0 +1,1 @@
+"""Step `clips`: a long video, recording or array becomes a sample for each of its pieces."""
