@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from audio_references import write_sounds
 from bench import random_models
 from bench.data import captions
+from bench.random_audio import save_audio_model
 from bench.stand_in import StandInDevice, running_on
 from demo.lerobot import write_video
 from demo.tae import initial_weights, save_checkpoint
@@ -198,3 +200,31 @@ def test_a_text_tower_takes_one_copy_for_each_batch(job, kind):
     write_tar(job.raw / "s.tar", {f"{number}.txt": text.encode() for number, text in enumerate(captions(5))})
     device = run(job, {"new": {"use": "text", "from": "txt", "model": "model"}})
     assert sizes(device) == [1, 5] and len(device.uploads) == 2
+
+
+@pytest.mark.parametrize(
+    ("family", "rate", "frames_per_second"),
+    [
+        ("whisper", 16000, 50),
+        ("wav2vec2", 16000, 50),
+        ("mimi", 24000, 12.5),
+        pytest.param("hubert", 16000, 50, marks=pytest.mark.slow),
+        pytest.param("encodec", 24000, 75, marks=pytest.mark.slow),
+        pytest.param("dac", 16000, 31.25, marks=pytest.mark.slow),
+    ],
+)
+def test_sounds_of_mixed_lengths_are_one_copy_without_padding(job, family, rate, frames_per_second):
+    save_audio_model(family, job.folder / "model")
+    lengths = [0.16, 0.8, 0.32]
+    write_sounds(job, lengths, rate)
+    device = run(job, {"new": {"use": "audio", "from": "wav", "model": "model"}})
+    assert device.uploads == [(round(sum(lengths) * rate),)] and len(device.batches) == 1
+    n_lost = family in ("wav2vec2", "hubert")  # Their frames overlap, so the last does not fit.
+    assert [len(rows) + n_lost for rows in job.arrays().values()] == [it * frames_per_second for it in lengths]
+
+
+def test_mimi_streams_a_long_sound_without_waiting_for_the_device(job):
+    save_audio_model("mimi", job.folder / "model")
+    write_sounds(job, [64, 2], 24000)
+    device = run(job, {"new": {"use": "audio", "from": "wav", "model": "model"}})
+    assert device.uploads == [(66 * 24000,)] and [len(rows) for rows in job.arrays().values()] == [800, 25]

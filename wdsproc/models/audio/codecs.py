@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
+from transformers import DynamicCache
 
 from wdsproc.models.audio.base import AudioModel, Checkpoint
 from wdsproc.models.audio.windows import Window, Windowing
@@ -61,7 +62,9 @@ class Mimi(Codec):
         if not sounds:
             return []
         padded = pad_sequence(sounds, batch_first=True)[:, None]
-        return list(self._encode(padded, num_quantizers=self.width, use_streaming=False).audio_codes.mT)
+        # Without a cache, transformers waits for the device, to look for packed sequences among the positions.
+        cache = DynamicCache(config=self._network.config)
+        return list(self._encode(padded, None, self.width, cache, use_streaming=False).audio_codes.mT)
 
     def _stream(self, sound: torch.Tensor, window: Window) -> torch.Tensor:
         # The caches are changed in place, and a batch that runs out of memory is tried again. So they are copied.

@@ -15,7 +15,7 @@ def count_layers(config: Mapping[str, Any]) -> int:
 def codebook_range(config: Mapping[str, Any]) -> tuple[int, int]:
     """The fewest and the most codebooks that a codec can give."""
     if config["model_type"] == "mimi":
-        return config["num_semantic_quantizers"], config["num_quantizers"]
+        return config["num_semantic_quantizers"], config.get("num_quantizers", 32)  # kyutai/mimi does not say.
     if config["model_type"] == "dac":
         return 1, config["n_codebooks"]
     frame_rate = math.ceil(config["sampling_rate"] / math.prod(config["upsampling_ratios"]))

@@ -20,7 +20,8 @@ class Whisper(AudioModel):
 
     def __init__(self, checkpoint: Checkpoint, layer: int | None) -> None:
         encoder, extractor = checkpoint.network().encoder, checkpoint.feature_extractor()
-        _stop_at(layer, encoder, has_final_norm=True)
+        if layer is not None and _remove_layers_after(layer, encoder):
+            encoder.layer_norm = torch.nn.Identity()  # Only the last of Whisper's `hidden_states` is normalised.
         self._encoder, self._dtype = compiled(encoder.to(checkpoint.device), checkpoint.compile), checkpoint.dtype
         self._mel_hop = extractor.hop_length
         self._hann = torch.hann_window(extractor.n_fft).to(checkpoint.device)
@@ -50,7 +51,10 @@ class Wav2Vec2(AudioModel):
     def __init__(self, checkpoint: Checkpoint, layer: int | None) -> None:
         network, extractor = checkpoint.network(), checkpoint.feature_extractor()
         config = network.config
-        _stop_at(layer, network.encoder, has_final_norm=config.do_stable_layer_norm)
+        if layer is not None:
+            _remove_layers_after(layer, network.encoder)
+            if config.do_stable_layer_norm:  # Then the norm follows the layers, and is in none of `hidden_states`.
+                network.encoder.layer_norm = torch.nn.Identity()
         self._network, self._dtype = network.to(checkpoint.device), checkpoint.dtype
         self._transformer = compiled(network.encoder, checkpoint.compile)
         self._normalizes = extractor.do_normalize
@@ -90,11 +94,8 @@ class Wav2Vec2(AudioModel):
         return list(self._transformer(inputs, attention_mask=mask).last_hidden_state)
 
 
-def _stop_at(layer: int | None, encoder: Any, has_final_norm: bool) -> None:
-    """Remove the later layers, so that the encoder gives what transformers has in `hidden_states[layer]`."""
+def _remove_layers_after(layer: int, encoder: Any) -> int:
+    """`layer` is an index into transformers' `hidden_states`. Gives the number of layers removed."""
     n_layers = len(encoder.layers)
-    n_kept = n_layers if layer is None else layer % (n_layers + 1)
-    if n_kept < n_layers:
-        encoder.layers = encoder.layers[:n_kept]
-        if has_final_norm:
-            encoder.layer_norm = torch.nn.Identity()
+    encoder.layers = encoder.layers[: layer % (n_layers + 1)]
+    return n_layers - len(encoder.layers)

@@ -35,7 +35,8 @@ class AudioEncoder(Encoder):
             self.constants["codebook_size"] = model.codebook_size
         if not model.has_fixed_cost:
             # The sort is stable and puts long rows first, so the windows of one sound keep their order.
-            self.padding = Padding(_USUAL_SECONDS * model.sample_rate, rows_to_sort=256, short_rows_factor=4)
+            rows_to_sort = 256 if device.is_gpu else 8
+            self.padding = Padding(_USUAL_SECONDS * model.sample_rate, rows_to_sort, short_rows_factor=4)
 
     def prepare_sample(self, values: Sequence[Any]) -> Prepared:
         frame_counts: list[int] = []  # It grows as the windows are decoded.
