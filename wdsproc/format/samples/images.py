@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 EXTENSIONS = frozenset("jpg jpeg jfif png webp bmp tif tiff ppm pgm pbm pnm avif jp2 img image".split())  # noqa: SIM905
 _DARK_BELOW = 1 << 14  # Of 16-bit values. Sensors give 10, 12 or 14 bits.
+_PLAIN_MODES = ("1", "L", "LA", "P", "RGB", "RGBA")
 
 
 class EncodedImage:
@@ -65,14 +66,47 @@ class EncodedImage:
         else:
             copy_pixels(self.decode(notices), pixels[..., :3])
 
+    def is_plain(self, format: str) -> bool:
+        """Whether the file has this format, by Pillow's name, and gives any reader the pixels that `decode` gives.
+
+        Readers differ in what they make of a turn, transparency, an animation, CMYK and 16-bit grey.
+        """
+        if self.shape[:2] != self._size:
+            return False
+        if self._jpeg:
+            return format == "JPEG" and self._jpeg.turn is NO_TURN
+        image = picture_files.open_picture(self._data)
+        if image.format != format or image.mode not in _PLAIN_MODES or picture_files.is_animated(image):
+            return False
+        if picture_files.turn_for(image, self._data, "upright") is not NO_TURN:
+            return False
+        return not image.has_transparency_data or bool(picture_files.with_alpha(image)[..., 3].min() == 255)
+
+    def checked_bytes(self, notices: set[str]) -> bytes:
+        """The file as it is stored. Only decoding shows that it is whole, and for a JPEG the smallest size will do."""
+        if self._jpeg:
+            height, width = jpeg.reduced_size((self._jpeg.height, self._jpeg.width), (1, 1))
+            jpeg.decode_into(self._data, np.empty((height, width, 3), np.uint8), notices)
+        else:
+            self.decode(notices)
+        return self._data
+
+    def colour_profile(self) -> bytes:
+        """The ICC profile that says what the decoded pixels mean. One for grey or CMYK says nothing about them."""
+        if self._jpeg:
+            profile = jpeg.colour_profile(self._data)
+        else:
+            profile = picture_files.open_picture(self._data).info.get("icc_profile") or b""
+        return profile if profile[16:20] == b"RGB " else b""
+
 
 class PendingPixels(PendingFrames):
     """An image (H, W, 3) or a sequence of them (T, H, W, 3), measured but not yet decoded."""
 
-    __slots__ = ("_images", "shape")
+    __slots__ = ("images", "shape")
 
     def __init__(self, images: Sequence[EncodedImage], is_sequence: bool) -> None:
-        self._images, first = images, images[0].shape
+        self.images, first = images, images[0].shape
         for image in images:
             if image.shape != first:
                 raise SampleError(
@@ -90,14 +124,14 @@ class PendingPixels(PendingFrames):
 
     def decode(self) -> np.ndarray:
         pixels = np.empty(self.shape, np.uint8)
-        for image, frame in zip(self._images, pixels.reshape(-1, *self.shape[-3:]), strict=True):
+        for image, frame in zip(self.images, pixels.reshape(-1, *self.shape[-3:]), strict=True):
             self._decode_into(image, frame)
         return pixels
 
     def frames(self, needed: Callable[[int, int], Size] | None = None) -> Iterator[np.ndarray]:
-        can_reduce = all(image.can_be_reduced for image in self._images)  # Or else they would differ in size.
+        can_reduce = all(image.can_be_reduced for image in self.images)  # Or else they would differ in size.
         needed_size = needed(self.shape[-3], self.shape[-2]) if needed and can_reduce else None
-        for image in self._images:
+        for image in self.images:
             try:
                 frame = image.decode(self.notices, needed_size)
             except Exception as error:
@@ -112,7 +146,7 @@ class PendingPixels(PendingFrames):
         frame = scratch[:-2].reshape(height, width, 4)
         # Each channel is the low byte of a word. Narrowing words is three times as quick as transposing bytes.
         words = np.ndarray((3, height * width), "<u4", scratch, strides=(1, 4))
-        for image, target in zip(self._images, planes, strict=True):
+        for image, target in zip(self.images, planes, strict=True):
             self._decode_into(image, frame)
             np.copyto(target, words, casting="unsafe")
         return planes.reshape(*self.shape[:-3], 3, height, width)

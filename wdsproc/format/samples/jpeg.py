@@ -12,9 +12,10 @@ from wdsproc.errors import SampleError
 from wdsproc.format.samples.appearance import Turn, exif_orientation, xmp_orientation
 from wdsproc.format.samples.options import Size
 
-_APP1, _START_OF_SCAN, _END = 0xE1, 0xDA, 0xD9
+_APP1, _APP2, _START_OF_SCAN, _END = 0xE1, 0xE2, 0xDA, 0xD9
 _END_MARKER, _SEQUENTIAL_SCAN = b"\xff\xd9", bytes([0, 63, 0])
 _EXIF, _XMP = b"Exif\0\0", b"http://ns.adobe.com/xap/1.0/\0"
+_PROFILE = b"ICC_PROFILE\0"
 _SEGMENT = re.compile(rb"\xff[^\x00\x01\xd0-\xd8\xff]")
 _RESTART_OR_END = re.compile(rb"(\xff[\xd0-\xd7\xd9])")
 _SMALL_BYTES = 32 << 10
@@ -85,6 +86,19 @@ def decode_into(data: bytes, pixels: np.ndarray, notices: set[str]) -> None:
             notices.add("jpegs_with_spare_bytes")
             return
     raise SampleError(f"damaged JPEG ({warning})")
+
+
+def colour_profile(data: bytes) -> bytes:
+    """A long one is in several segments, each of which has its number and their count. Empty if some are missing."""
+    parts = []
+    for marker, start, end in _segments(data):
+        if marker == _START_OF_SCAN:
+            break
+        if marker == _APP2 and data.startswith(_PROFILE, start):
+            parts.append(data[start + len(_PROFILE) : end])
+    if any(int.from_bytes(part[1:2]) != len(parts) for part in parts):
+        return b""
+    return b"".join(part[2:] for part in sorted(parts))
 
 
 def _mended(data: bytes, warning: str) -> bytes | None:
