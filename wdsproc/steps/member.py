@@ -17,7 +17,8 @@ class Member:
         if not (isinstance(self.extension, str) and _EXTENSION.fullmatch(self.extension)):
             raise ValueError(f"a Member's extension is such as 'jpg' or 'json.gz', not {self.extension!r:.60}")
         if not isinstance(self.data, bytes | bytearray | memoryview):
-            raise TypeError(f"a Member holds the bytes of a file, not a {type(self.data).__name__}")
+            raise TypeError(f"a Member holds the bytes of a file, as from getvalue(), not a {type(self.data).__name__}")
+        object.__setattr__(self, "extension", self.extension.lower())  # Readers take "JPG" and "jpg" for one field.
         object.__setattr__(self, "data", bytes(self.data))  # The step may fill the same buffer again.
 
     @property

@@ -1,16 +1,21 @@
 """From what a step returned for one sample to the bytes of its members."""
 
+import io
 import json
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from wdsproc.errors import SampleError
-from wdsproc.format.samples.arrays import encode_npy
+from wdsproc.format.samples.arrays import NPY_HEADER_BYTES, describe_npy, encode_npy
 from wdsproc.format.samples.integers import exact_array, leaves
+from wdsproc.format.samples.sample import Sample
+from wdsproc.format.samples.selectors import Selector
 from wdsproc.steps.member import Member
 
 _FEW_NUMBERS = 4096
+_selector_of = lru_cache(maxsize=4096)(Selector.of_field)
 
 
 def to_members(name: str, outputs: dict[str, Any], dtype: str) -> dict[str, bytes]:
@@ -18,7 +23,10 @@ def to_members(name: str, outputs: dict[str, Any], dtype: str) -> dict[str, byte
     members = {}
     for output, value in outputs.items():
         extension, data = _encode(value, dtype)
-        members[f"{name}_{output}.{extension}" if output else f"{name}.{extension}"] = data
+        field = f"{name}_{output}.{extension}" if output else f"{name}.{extension}"
+        if isinstance(value, Member):
+            _check_readable(field, data)
+        members[field] = data
     return members
 
 
@@ -41,6 +49,18 @@ def _encode(value: Any, dtype: str) -> tuple[str, bytes]:
         raise SampleError(f"the result cannot be stored: {error}") from None
 
 
+def _check_readable(field: str, data: bytes) -> None:
+    """Readers go by the extension. Of a picture, only the header is read."""
+    try:
+        value = _selector_of(field).fetch(Sample.from_bytes("", {field: data}))
+        if field.endswith(".npy"):
+            describe_npy(data[:NPY_HEADER_BYTES])  # The output's record will need this.
+    except (SampleError, ValueError) as error:
+        raise SampleError(f"the Member is not what its extension says: {error}") from None
+    if isinstance(value, np.ndarray) and value.dtype.kind in "fc":
+        _finite(value)
+
+
 def _holds_only_numbers(value: list[Any]) -> bool:
     return not any(leaf is None or isinstance(leaf, str | dict) for leaf in leaves(value))
 
@@ -52,6 +72,9 @@ def _storable(value: Any, dtype: str) -> np.ndarray:
             "Return its .filled(value), and np.ma.getmaskarray of it as another output"
         )
     array = exact_array(value)
+    if array.dtype.kind in "OS":
+        for leaf in leaves(value):
+            _refuse_file(leaf)
     if array.dtype.kind == "O" and all(isinstance(leaf, int) for leaf in leaves(value)):
         raise SampleError("the result holds an integer of more than 64 bits. Return it as a string, or in a dict")
     if array.dtype.kind in "biu":
@@ -81,7 +104,18 @@ def _finite(array: np.ndarray, dtype: str | None = None) -> np.ndarray:
     return stored
 
 
+def _refuse_file(value: Any) -> None:
+    if isinstance(value, Member):
+        raise SampleError("a Member is a file of its own, so it cannot be in a dict or a list. Make it a named output")
+    if isinstance(value, bytes | io.BytesIO):
+        raise SampleError(
+            f"the result holds {type(value).__name__}, of no known format. "
+            "To store a file, return wdsproc.Member(extension, data), as in Member('jpg', file.getvalue())"
+        )
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
+    _refuse_file(value)
     raise TypeError(f"a {type(value).__name__} does not fit in JSON")
