@@ -19,7 +19,7 @@ from wdsproc.format.samples.options import Size
 from wdsproc.format.storage import limits
 
 if TYPE_CHECKING:
-    from av import VideoFrame, VideoStream
+    from av import AudioStream, VideoFrame, VideoStream
 
 # Left to itself FFmpeg takes a playlist for a video, and opens whatever that names.
 _CONTAINERS = {"format_whitelist": "mov,matroska,avi,gif,mpegts,flv", "protocol_whitelist": "none"}
@@ -34,8 +34,8 @@ os.register_at_fork(after_in_child=gc.freeze)
 
 
 @contextmanager
-def open_video(file: IO[bytes]) -> Iterator["VideoStream"]:
-    """FFmpeg's best stream, which is not always the first."""
+def open_video(file: IO[bytes], advice: str = "") -> Iterator["VideoStream"]:
+    """FFmpeg's best stream, which is not always the first. `advice` is given for a file that has none."""
     require_extra("video", "av")
     import av
 
@@ -48,7 +48,7 @@ def open_video(file: IO[bytes]) -> Iterator["VideoStream"]:
         with av.open(file, "r", container_options=_CONTAINERS, metadata_errors="ignore") as container:
             stream = container.streams.best("video")
             if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
-                raise SampleError("the file has no video stream that FFmpeg can decode")
+                raise SampleError(f"the file has no video stream that FFmpeg can decode. {advice}".rstrip(". "))
             most_pixels = limits.IMAGE_PIXELS.value
             if stream.width * stream.height > most_pixels:
                 raise limits.IMAGE_PIXELS.refusal(f"a frame ({stream.width} x {stream.height})")
@@ -157,7 +157,7 @@ def to_grey(frame: "VideoFrame") -> np.ndarray:
     return frame.to_ndarray()
 
 
-def stated_end(stream: "VideoStream", origin: float) -> float | None:
+def stated_end(stream: "VideoStream | AudioStream", origin: float) -> float | None:
     """The timestamp at which a stream ends, if the header says so. `origin` is that of its first frame."""
     if stream.container.format.name.startswith("mov") and stream.duration and stream.time_base:
         return origin + float(stream.duration * stream.time_base)
