@@ -79,6 +79,7 @@ class Finished:
     seconds: dict[str, float]  # By stage.
     began_at: float
     reused: dict[str, int]  # By step.
+    computed: dict[str, int]
 
 
 @dataclass(frozen=True)

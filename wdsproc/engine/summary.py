@@ -111,12 +111,14 @@ class RunSummary:
     seconds: float = 0.0
     work_began_at: float = 0.0  # When the first worker was up, by `time.time()`.
     reused: Counter[str] = field(default_factory=Counter)  # Samples for which each step's result was already there.
+    computed: Counter[str] = field(default_factory=Counter)  # `encoded`, and the samples that each step rejected.
     step_names: list[str] = field(default_factory=list)
 
     def add(self, finished: Finished) -> None:
         self.work_began_at = min(self.work_began_at or finished.began_at, finished.began_at)
         self.encoded.update(finished.encoded)
         self.reused.update(finished.reused)
+        self.computed.update(finished.computed)
         for stage, seconds in finished.seconds.items():
             self.stage_seconds[stage] = self.stage_seconds.get(stage, 0.0) + seconds
 
@@ -150,7 +152,7 @@ class RunSummary:
             return "\n".join([*lines, "Nothing to do."])
         if self.step_names:
             results = (
-                (name, f"{self.reused[name]:,} reused, {self.encoded[name]:,} computed") for name in self.step_names
+                (name, f"{self.reused[name]:,} reused, {self.computed[name]:,} computed") for name in self.step_names
             )
             lines += ["Results in this run:", *terminal.table(results)]
         devices = ", ".join(dict.fromkeys(self.workers))

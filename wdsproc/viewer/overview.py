@@ -44,6 +44,8 @@ def overview(addresses: Addresses, most_rejected: int | None = 20, most_removed:
         "rejected": list(islice((note for store in with_rejects for note in _rejected(store)), most_rejected)),
         "progress": [progress for folder in unfinished if (progress := _progress(OutputFolder(folder)))],
     }
+    if with_clips := [info for info in ours.values() if "n_clips" in info]:
+        result |= {key: sum(info[key] for info in with_clips) for key in ("n_cut", "n_clips")}
     for progress in result["progress"]:
         for key in ("n_filtered", "n_rejected"):
             result[key] += progress[key]
@@ -59,7 +61,10 @@ def overview_lines(found: Overview) -> Iterator[str]:
     samples = "samples not counted" if found["n_samples"] is None else count(found["n_samples"], "sample")
     yield f"{count(found['n_shards'], 'shard')}, {terminal.size(found['size'])}, {samples}{state}"
     if found["complete"] is not None:
-        yield f"{found['n_filtered']:,} filtered, {found['n_rejected']:,} rejected"
+        clips = (
+            f"{count(found['n_clips'], 'clip')} from {count(found['n_cut'], 'sample')}, " if "n_clips" in found else ""
+        )
+        yield f"{clips}{found['n_filtered']:,} filtered, {found['n_rejected']:,} rejected"
     yield from (f"missing: {shard}" for shard in found["missing_shards"])
     for progress in found["progress"]:
         yield f"{progress['n_done']:,} of {count(progress['n_shards'], 'shard')} done. Run the recipe again to finish"

@@ -55,10 +55,13 @@ class Finisher:
         samples = [queued.samples.popleft() for _ in range(min(count, len(queued.samples)))]
         needed = [sample for sample in samples if sample.is_needed]
         if needed and not work.tally.error:
-            finish = partial(_finish, work, work.task.steps[self._stage.position], queued.loaded)
+            step = work.task.steps[self._stage.position]
+            finish = partial(_finish, work, step, queued.loaded)
             with work.tally.working("write"):
                 sizes = threads.serialising.map(finish, needed) if is_parallel else map(finish, needed)
                 self._result_bytes = max(sizes) or self._result_bytes
+            verdicts = [sample.item.verdict.outcome for sample in needed if sample.item.verdict]
+            work.tally.count_computed(step.name, len(needed), verdicts.count("rejected"))
         items = []
         for sample in samples:
             items += [sample.item, *sample.item.clips]
@@ -78,7 +81,6 @@ def _finish(work: ShardWork, step: ResolvedStep, loaded: LoadedStep | None, samp
     if isinstance(outcome, SampleError):
         work.reject(item, step, outcome)
         return 0
-    work.tally.count_encoded(step.name)
     notices = {name: 1 for found in sample.notices for name in sorted(found)}
     if isinstance(outcome, Result):
         return _store(work, step, item, outcome.outputs, outcome.counts | notices)

@@ -136,5 +136,6 @@ def _published(output: ShardOutput) -> Finished | Failed:
         work.opened.close()
     if tally.error:
         return Failed(work.task.number, tally.error)
-    n_in_shard, encoded, seconds = len(work.input.index), dict(tally.encoded), dict(tally.seconds)
-    return Finished(work.task.number, record, stamp, n_in_shard, encoded, seconds, tally.began_at, dict(+tally.reused))
+    n_in_shard, encoded, seconds = len(work.input.index), dict(+tally.encoded), dict(tally.seconds)
+    results = dict(+tally.reused), dict(tally.computed)
+    return Finished(work.task.number, record, stamp, n_in_shard, encoded, seconds, tally.began_at, *results)

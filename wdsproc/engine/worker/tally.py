@@ -20,6 +20,7 @@ class Tally:
         self.began_at = time.time()
         self.error: str | None = None
         self.encoded = Counter[str]()  # By step name.
+        self.computed = Counter[str]()  # The same, with the samples that the step rejected.
         self.reused = Counter[str]()
         self.constants: dict[str, dict[str, Any]] = {}  # By fingerprint.
         self.seconds = defaultdict[str, float](float)
@@ -30,9 +31,10 @@ class Tally:
         with self._lock:
             self.error = self.error or message
 
-    def count_encoded(self, step: str) -> None:
+    def count_computed(self, step: str, n_samples: int, n_rejected: int) -> None:
         with self._lock:
-            self.encoded[step] += 1
+            self.computed[step] += n_samples
+            self.encoded[step] += n_samples - n_rejected
 
     def count_reused(self, step: str, count: int = 1) -> None:
         with self._lock:
