@@ -1,4 +1,7 @@
-"""`--dry-run`: make a run's lookups and none of its computations, and count what it would reuse."""
+"""`--dry-run`: count the results that a run would reuse and compute.
+
+Where a shard's record does not tell, this makes the run's lookups and none of its computations.
+"""
 
 import tempfile
 from collections import Counter
@@ -11,13 +14,16 @@ from wdsproc.engine.dispatch import task_for
 from wdsproc.engine.messages import Task
 from wdsproc.engine.planning.earlier import find_earlier
 from wdsproc.engine.planning.other_outputs import EarlierOutput
-from wdsproc.engine.planning.plan import Plan
+from wdsproc.engine.planning.plan import Plan, Todo
 from wdsproc.engine.worker.item import Item
 from wdsproc.engine.worker.lookup import SharedIndex
 from wdsproc.engine.worker.shard_work import ShardWork
 from wdsproc.errors import name_some
+from wdsproc.format.dataset.records import Record
 from wdsproc.format.storage.filesystem import Folder
 from wdsproc.terminal import Progress, count, table, warn
+
+_HARMLESS = ("keep changed", "rename changed", "steps reordered", "input renamed")  # Reasons that cost no result.
 
 
 @dataclass
@@ -92,7 +98,9 @@ def forecast(plan: Plan, others: Sequence[EarlierOutput]) -> Forecast:
         earlier = find_earlier(plan, others, Folder.at(folder, scratch=plan.store.folder.scratch))
         for number, todo in enumerate(plan.todo):
             task = task_for(number, plan, todo, earlier[todo.location.stem])
-            if task.earlier.own or task.earlier.shared or task.earlier.record:
+            if todo.previous and not others and _record_tells(plan, todo.previous, todo):
+                _add_recorded(found, plan, todo.previous)
+            elif task.earlier.own or task.earlier.shared or task.earlier.record:
                 _look_up(found, task, shared)
             elif listing := plan.input.listing(todo.location):
                 _add_new_samples(found, task, listing["nsamples"])
@@ -100,6 +108,31 @@ def forecast(plan: Plan, others: Sequence[EarlierOutput]) -> Forecast:
                 found.n_uncounted_shards += 1
             progress.update((number + 1) / len(plan.todo), number + 1)
     return found
+
+
+def _record_tells(plan: Plan, record: Record, todo: Todo) -> bool:
+    """Whether steps were only added, changed or removed, and no dropped sample can come back. Nothing is read then."""
+    names = {step.fingerprint: step.name for step in plan.steps}
+    if record.clips or any(step.step.cuts_samples for step in plan.steps):
+        return False
+    if any(
+        names.get(old.key, old.name) != old.name or (old.n_dropped and old.key not in names) for old in record.steps
+    ):
+        return False
+    step_names = tuple(f"{name}: " for name in (*(it.name for it in plan.steps), *(it.name for it in record.steps)))
+    return all(reason.startswith(step_names) or reason in _HARMLESS for reason in todo.reasons)
+
+
+def _add_recorded(found: Forecast, plan: Plan, record: Record) -> None:
+    n_dropped = {(old.name, old.key): old.n_dropped for old in record.steps}
+    n_dropped_later = 0
+    for step in reversed(plan.steps):
+        if (step.name, step.fingerprint) in n_dropped:
+            n_dropped_later += n_dropped[step.name, step.fingerprint]
+            found.reused[step.name] += record.n_samples + n_dropped_later
+        else:  # A new filter sees all dropped samples, and any other new step the rejected ones.
+            most = n_dropped_later if step.step.suffixes == [] else record.n_rejected
+            found.computed[step.name] += record.n_samples + min(most, n_dropped_later)
 
 
 def _add_new_samples(found: Forecast, task: Task, n_samples: int) -> None:

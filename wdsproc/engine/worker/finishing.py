@@ -52,8 +52,15 @@ class Finisher:
         work, threads = queued.work, self._stage.threads
         is_parallel = self._result_bytes >= _PARALLEL_FROM_BYTES and threads.count > 1
         count = max(min(_CHUNK_BYTES // self._result_bytes, _CHUNK_SAMPLES), threads.count if is_parallel else 1)
-        samples = [queued.samples.popleft() for _ in range(min(count, len(queued.samples)))]
-        needed = [sample for sample in samples if sample.is_needed]
+        samples: list[StagedSample] = []
+        needed: list[StagedSample] = []
+        reused_bytes = 0
+        while queued.samples and len(needed) < count and len(samples) < _CHUNK_SAMPLES and reused_bytes < _CHUNK_BYTES:
+            samples.append(sample := queued.samples.popleft())
+            if sample.is_needed:
+                needed.append(sample)
+            else:
+                reused_bytes += sample.item.nbytes
         if needed and not work.tally.error:
             step = work.task.steps[self._stage.position]
             finish = partial(_finish, work, step, queued.loaded)
