@@ -230,7 +230,9 @@ class World:
                 start(verify_and_repair, self.job.out)()
                 how += ", keeping its time, and verify --repair"
         self.is_damaged, name = True, str(path.relative_to(self.job.out))
-        is_free = "repair" not in how and any(word in name for word in ("run.json", "constants", "rejects", "index"))
+        is_free = "repair" not in how and any(
+            word in name for word in ("run.json", "constants", "rejects", "index", "results")
+        )
         return f"{name}: {how}" + (" (free)" if is_free else "")
 
     def interrupt(self):

@@ -107,6 +107,7 @@ def test_a_changed_bit_in_the_notes_drops_no_good_sample(done, is_first_release)
         ("notes/s1.jsonl", b"NaN", b"NaO"),
         ("rejects/s1.members", b"sample 5", b"sample 4"),
         ("constants/*", b'"factor":2', b'"factor":3'),
+        ("results/s1.*", b"NaN", b"NaO"),
         ("manifest.jsonl", b'"n_samples":3', b'"n_samples":7'),
     ],
 )
@@ -118,6 +119,15 @@ def test_damage_that_keeps_size_and_time_is_found_and_repaired(done, pattern, ol
     assert "Marked 1 file of bookkeeping" in mark_for_repair(verdict)
     assert done.run().encoded["a"] <= 1
     assert visible(done.out) == before and verify(done.out).is_ok and old in path.read_bytes()
+
+
+@pytest.mark.parametrize("damage", [lose, cut])
+def test_a_lost_table_of_results_is_made_again_without_encoding(done, damage):
+    (path,) = matching(done, "results/s1.*")
+    damage(path)
+    assert f".wdsproc/results/{path.name}" in str(verify(done.out))
+    assert done.run(dry_run=True).reasons[done.out] == {"table missing or damaged": 1}
+    assert not done.run().computed and verify(done.out).is_ok
 
 
 def test_lost_counts_are_made_again_by_their_step_alone(tmp_path):

@@ -62,11 +62,12 @@ def pretend_finished(folder: Path, shard: Path) -> None:
     (folder / "raw").mkdir(parents=True)
     shutil.copy(shard, folder / "raw")
     run(steps.recipe("small_array", folder / "raw", folder / "out"), device="cpu")
-    ledger = OutputFolder(folder / "out").ledger
+    ledger, (table,) = OutputFolder(folder / "out").ledger, folder.glob("out/.wdsproc/results/*")
     stems = [f"shard-{number:05d}" for number in range(100_000)]
     for stem in stems[1:]:
         for place in ("raw", "out"):
             (folder / place / f"{stem}.tar").symlink_to(shard.name)
+        table.with_stem(stem).symlink_to(table.name)
     record = ledger.read().by_stem[shard.stem]
     ledger.fold(replace(record, stem=stem) for stem in stems)
 

@@ -7,8 +7,9 @@ from wdsproc.format.dataset.constant_files import files_of_steps, read_constant_
 from wdsproc.format.dataset.discovery import ShardLocation
 from wdsproc.format.dataset.info import INFO_NAME, Info, declared, is_from_run
 from wdsproc.format.dataset.ledger import MANIFEST
-from wdsproc.format.dataset.output_folder import STATE, OutputFolder, constants_name, notes_name, rejects_name
+from wdsproc.format.dataset.output_folder import STATE, OutputFolder, constants_name, notes_name, rejects_name, table_of
 from wdsproc.format.dataset.records import Record
+from wdsproc.format.dataset.result_table import read_table
 from wdsproc.format.dataset.shard import digest_of_shard
 from wdsproc.format.storage.remote import together
 
@@ -39,6 +40,8 @@ def damaged_bookkeeping(store: OutputFolder, info: Info) -> dict[str, str]:
 def _damaged_files(store: OutputFolder, record: Record) -> Iterator[str]:
     if store.read_notes(record) is None:
         yield notes_name(record.stem)
+    if record.table and read_table(store.folder, table_of(record)) is None:
+        yield table_of(record)
     if record.n_rejected:
         name = rejects_name(record.stem)
         if (stamp := store.folder.stat(name)) is None:

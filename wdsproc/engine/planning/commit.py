@@ -21,7 +21,7 @@ from wdsproc.format.dataset.info import (
 )
 from wdsproc.format.dataset.output_folder import TABLES
 from wdsproc.format.dataset.records import Record
-from wdsproc.format.dataset.result_table import label_of
+from wdsproc.format.dataset.result_table import label_of, list_tables
 from wdsproc.format.storage.remote import together
 from wdsproc.steps.pins import digest_of_json
 
@@ -86,8 +86,8 @@ def _forget_forced_results(plan: Plan) -> None:
     if not (forced or plan.is_forced):
         return
     stems = {shard.stem for shard in plan.input.shards}
-    tables = [name for name in store.folder.entries(TABLES) if label_of(name) in forced or label_of(name) not in stems]
-    store.folder.remove(f"{TABLES}/{name}" for name in tables)
+    tables = list_tables(store.folder, TABLES)
+    store.folder.remove(name for name in tables if label_of(name) in forced or label_of(name) not in stems)
     together(store.ledger.forget, sorted(forced | {record.stem for record in plan.outdated} - stems))
 
 

@@ -13,8 +13,8 @@ from wdsproc.engine.recipe.fingerprints import own_fingerprint
 from wdsproc.engine.reuse.index import TableFile
 from wdsproc.engine.reuse.rebuilding import Original, TableRebuilder
 from wdsproc.format.dataset.discovery import ShardLocation
-from wdsproc.format.dataset.output_folder import BORROWED, TABLES
-from wdsproc.format.dataset.result_table import label_of, write_table
+from wdsproc.format.dataset.output_folder import BORROWED, TABLES, table_of
+from wdsproc.format.dataset.result_table import label_of, list_tables, write_table
 from wdsproc.format.dataset.shard import OpenShard, error_context
 from wdsproc.format.storage.addresses import is_http
 from wdsproc.format.storage.filesystem import Folder
@@ -32,9 +32,9 @@ def find_earlier(plan: Plan, others: Sequence[EarlierOutput], writable: Folder) 
     if has_new_content:
         _rebuild_own_tables(plan, writable)
     own = [
-        TableFile(folder.address, f"{TABLES}/{name}", plan.store.folder.address)
+        TableFile(folder.address, name, plan.store.folder.address)
         for folder in dict.fromkeys([plan.store.folder, writable])
-        for name in sorted(folder.entries(TABLES))
+        for name in list_tables(folder, TABLES)
     ]
     by_stem = defaultdict[str, list[TableFile]](list)
     for file in own:
@@ -83,10 +83,10 @@ def _rebuild_own_tables(plan: Plan, writable: Folder) -> None:
 
 def _tables_of(other: EarlierOutput, plan: Plan, writable: Folder) -> list[TableFile]:
     folder, files, rebuilders = other.store.folder, [], []
-    listed = folder.entries(TABLES)
+    listed = set(list_tables(folder, TABLES))
     for record in other.records():
-        if record.table and (record.table in listed or is_http(folder.address)):  # A web server has no listing.
-            files.append(TableFile(folder.address, f"{TABLES}/{record.table}", folder.address))
+        if record.table and (table_of(record) in listed or is_http(folder.address)):  # A web server has no listing.
+            files.append(TableFile(folder.address, table_of(record), folder.address))
         elif (rebuilder := TableRebuilder(other.store, record, other.state.identities, plan.steps)).is_of_use:
             rebuilders.append(rebuilder)
     inputs = _inputs_by_digest(plan, [rebuilder for rebuilder in rebuilders if rebuilder.would_use_input])
@@ -98,8 +98,8 @@ def _tables_of(other: EarlierOutput, plan: Plan, writable: Folder) -> list[Table
         if label not in stored:
             jobs.append(partial(_write_rebuilt, rebuilder, input, writable, BORROWED, label))
     _run(jobs)
-    names = (name for name in sorted(writable.entries(BORROWED)) if label_of(name) in labels)
-    return files + [TableFile(writable.address, f"{BORROWED}/{name}", folder.address) for name in names]
+    names = (name for name in list_tables(writable, BORROWED) if label_of(name) in labels)
+    return files + [TableFile(writable.address, name, folder.address) for name in names]
 
 
 def _inputs_by_digest(plan: Plan, rebuilders: Sequence[TableRebuilder]) -> dict[str, ShardLocation]:

@@ -7,7 +7,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from wdsproc.format.dataset.discovery import ShardLocation
-from wdsproc.format.dataset.output_folder import NOTES, REJECTS, OutputFolder, notes_name, rejects_name, shard_name
+from wdsproc.format.dataset.output_folder import (
+    NOTES,
+    REJECTS,
+    TABLES,
+    OutputFolder,
+    notes_name,
+    rejects_name,
+    shard_name,
+    table_of,
+)
 from wdsproc.format.dataset.records import UNKNOWN_SIZE, FileIdentity, Record
 from wdsproc.format.dataset.shard import digest_of_shard
 from wdsproc.format.storage.atomic import Stamp
@@ -19,7 +28,7 @@ _HASHING_THREADS = 8
 @dataclass(slots=True)
 class Checked:
     record: Record  # With the stamps that its files have now.
-    damaged: tuple[str, ...] = ()  # Of "output", "notes" and "rejects".
+    damaged: tuple[str, ...] = ()  # Of "output", "notes", "rejects" and "table".
 
 
 def same_inputs(
@@ -51,11 +60,11 @@ def same_inputs(
 def check_outputs(
     store: OutputFolder, records: Mapping[str, Record], outputs: Mapping[str, Stamp | None], may_hash: Collection[str]
 ) -> dict[str, Checked]:
-    """Whether each record's shard, notes and rejects are as it says. The records go by their input's present stem."""
+    """Whether each record's shard and other files are as it says. The records go by their input's present stem."""
     stamps = dict(outputs)
-    if any(record.has_notes or record.n_rejected for record in records.values()):
-        for folder in (NOTES, REJECTS):
-            stamps |= {f"{folder}/{name}": stamp for name, stamp in store.folder.entries(folder).items()}
+    has_notes = any(record.has_notes or record.n_rejected for record in records.values())
+    for folder in (TABLES, NOTES, REJECTS) if has_notes else (TABLES,):
+        stamps |= {f"{folder}/{name}": stamp for name, stamp in store.folder.entries(folder).items()}
     checked = {stem: Checked(record) for stem, record in records.items()}
     suspects = defaultdict[ShardLocation, list[tuple[Checked, str]]](list)
     for stem, result in checked.items():
@@ -85,6 +94,8 @@ def _files_of(record: Record) -> Iterator[tuple[str, str, FileIdentity | None]]:
         yield "notes", notes_name(record.stem), record.notes
     if record.n_rejected:
         yield "rejects", rejects_name(record.stem), record.rejects
+    if record.table:
+        yield "table", table_of(record), record.table
 
 
 def _check_content(store: OutputFolder, result: Checked, kind: str, found: FileIdentity) -> None:

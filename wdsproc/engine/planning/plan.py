@@ -15,7 +15,7 @@ from wdsproc.engine.recipe.recipe import Recipe
 from wdsproc.errors import UsageError, name_some
 from wdsproc.format.dataset.discovery import ShardLocation, shard_filenames
 from wdsproc.format.dataset.info import FORMAT_VERSION, INFO_NAME, DamagedInfoError, is_unfinished, read_info
-from wdsproc.format.dataset.output_folder import OutputFolder, shard_name
+from wdsproc.format.dataset.output_folder import OutputFolder, shard_name, table_of
 from wdsproc.format.dataset.records import ClipCounts, Record, RunState
 from wdsproc.format.dataset.recovery import rebuilt_records
 from wdsproc.format.storage.addresses import PIPE
@@ -52,7 +52,7 @@ class Plan:
     record_files: list[str] = field(default_factory=list)
     has_rebuilt_records: bool = False  # `dataset_info.json` stands in for some that are lost.
     outdated: list[Record] = field(default_factory=list)  # Records whose input has changed or gone.
-    tables_of_same_inputs: set[str | None] = field(default_factory=set)  # Of all other records.
+    tables_of_same_inputs: set[str] = field(default_factory=set)  # Of all other records.
     is_forced: bool = False  # This run was given --force.
     retry_rejected: bool = False
 
@@ -136,7 +136,7 @@ def make_plan(
 
     same_stems = {record.stem for record in same_input.values()}
     plan.outdated = [record for stem, record in records.items() if record and stem not in same_stems]
-    plan.tables_of_same_inputs = {record.table for record in same_input.values()}
+    plan.tables_of_same_inputs = set(map(table_of, same_input.values()))
 
     digests = {record.source.digest for record in same_input.values()} if orphans else set()
     for stem, orphan in orphans.items():

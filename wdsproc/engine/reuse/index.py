@@ -25,15 +25,11 @@ _PREFIX_BYTES = 8  # So much of a digest is held in memory.
 @dataclass(frozen=True, slots=True)
 class TableFile:
     folder: str
-    path: str  # Within the folder.
+    name: str  # Within the folder.
     output: str  # The folder that holds the table's shard.
 
-    @property
-    def name(self) -> str:
-        return self.path.rpartition("/")[2]
-
     def read(self) -> Table | None:
-        return read_table(Folder.at(self.folder), self.path)
+        return read_table(Folder.at(self.folder), self.name)
 
 
 def read_tables(files: Sequence[TableFile]) -> Iterator[tuple[TableFile, Table]]:

@@ -11,7 +11,7 @@ from wdsproc.engine.worker.new_fields import NewFields
 from wdsproc.engine.worker.shard_work import ShardWork
 from wdsproc.engine.worker.tabling import ShardTable
 from wdsproc.errors import ShardError
-from wdsproc.format.dataset.output_folder import TABLES, notes_name, rejects_name, shard_name
+from wdsproc.format.dataset.output_folder import notes_name, rejects_name, shard_name, table_of
 from wdsproc.format.dataset.records import ClipCounts, FileIdentity, Note, NoteTotals, Record, StepRecord
 from wdsproc.format.dataset.result_table import Details
 from wdsproc.format.samples.sample import Sample, repeated_field
@@ -88,8 +88,9 @@ class ShardOutput:
             store.folder.remove([rejects_name(stem)])
         record = self._record(output, notes, rejects, table)
         stamp = store.ledger.write(record)
-        if (previous := work.task.earlier.record) and previous.stem == stem and previous.table not in (None, table):
-            store.folder.remove([f"{TABLES}/{previous.table}"])
+        previous = work.task.earlier.record
+        if previous and previous.stem == stem and table_of(previous) not in ("", table_of(record)):
+            store.folder.remove([table_of(previous)])  # The input is the same, so no other shard can need it.
         return record, stamp
 
     def close(self) -> None:
@@ -149,7 +150,7 @@ class ShardOutput:
         return file, TarWriter(file.write)
 
     def _record(
-        self, output: FileIdentity | None, notes: FileIdentity | None, rejects: FileIdentity | None, table: str
+        self, output: FileIdentity | None, notes: FileIdentity | None, rejects: FileIdentity | None, table: FileIdentity
     ) -> Record:
         work, task, totals = self.work, self.work.task, NoteTotals(self._notes)
         return Record(

@@ -14,7 +14,7 @@ from wdsproc.engine.worker.item import Item
 from wdsproc.engine.worker.lookup import Lookup, SharedIndex
 from wdsproc.engine.worker.tally import Tally
 from wdsproc.errors import redact
-from wdsproc.format.dataset.output_folder import TABLES
+from wdsproc.format.dataset.output_folder import table_of
 from wdsproc.format.dataset.records import Note
 from wdsproc.format.dataset.result_table import Table
 from wdsproc.format.dataset.shard import OpenShard
@@ -52,10 +52,10 @@ class InputShard:
 
 def _own_tables(task: Task, file: OpenShard, index: ShardIndex, add_ons: OpenAddOns) -> Iterator[Table]:
     """The tables of what earlier runs made under this shard's name, or from its content."""
-    tables = {found.path: table for found, table in read_tables(task.earlier.own)}
+    tables = {found.name: table for found, table in read_tables(task.earlier.own)}
     yield from tables.values()
     record = task.earlier.record
-    if record is None or f"{TABLES}/{record.table}" in tables or record.source.digest != file.digest():
+    if record is None or table_of(record) in tables or record.source.digest != file.digest():
         return
     rebuilder = TableRebuilder(task.store, record, task.earlier.identities, task.steps)
     has_same_add_ons = record.add_ons == [add_on.digest for add_on in task.add_ons]

@@ -24,7 +24,7 @@ from wdsproc.format.dataset.info import (
 from wdsproc.format.dataset.ledger import Ledger
 from wdsproc.format.dataset.records import FileIdentity, Note, NoteTotals, Record, RunState
 from wdsproc.format.dataset.recovery import recovered_state
-from wdsproc.format.dataset.result_table import write_table
+from wdsproc.format.dataset.result_table import table_name, write_table
 from wdsproc.format.storage import addresses
 from wdsproc.format.storage.atomic import PendingFile
 from wdsproc.format.storage.filesystem import Folder
@@ -67,7 +67,7 @@ class OutputFolder:
     def remove_shard(self, stem: str) -> None:
         self.folder.remove([shard_name(stem), _index_name(stem), rejects_name(stem), notes_name(stem)])
 
-    def write_table(self, stem: str, data: bytes) -> str:
+    def write_table(self, stem: str, data: bytes) -> FileIdentity:
         return write_table(self.folder, TABLES, stem, data)
 
     def set_aside(self, stem: str, digest: str) -> None:
@@ -77,7 +77,7 @@ class OutputFolder:
 
     def keep_results_of(self, records: Iterable[Record]) -> None:
         """Once the dataset is finished, no other results can be of use."""
-        self._keep_only(TABLES, (f"{TABLES}/{record.table}" for record in records))
+        self._keep_only(TABLES, map(table_of, records))
         for folder in {BORROWED, _REPLACED} & {f"{HIDDEN}/{name}" for name in self.folder.entries(HIDDEN)}:
             self.folder.remove_folder(folder)
 
@@ -220,6 +220,11 @@ class OutputFolder:
 
 def shard_name(stem: str) -> str:
     return f"{stem}.tar"
+
+
+def table_of(record: Record) -> str:
+    """Empty for a record of the first release."""
+    return table_name(TABLES, record.stem, record.table.digest) if record.table else ""
 
 
 def replaced_name(digest: str) -> str:

@@ -75,7 +75,7 @@ class Record:
     retry_rejected: bool = False  # `--retry-rejected` has yet to reach this shard.
     add_ons: list[str] = field(default_factory=list)  # The digest of each joined shard, or "" where there is none.
     n_not_joined: int = 0  # The filtered samples that an add-on lacks.
-    table: str | None = None  # The name of its table of results.
+    table: FileIdentity | None = None  # Of its results.
     rename: dict[str, str] = field(default_factory=dict)
     clips: ClipCounts | None = None  # If the recipe cuts samples into clips.
 

@@ -13,7 +13,7 @@ from typing import Any, Literal
 import xxhash
 
 from wdsproc.format.dataset.checked_json import json_line, validated
-from wdsproc.format.dataset.records import Counts, Note
+from wdsproc.format.dataset.records import Counts, FileIdentity, Note
 from wdsproc.format.storage.byte_sources import Source
 from wdsproc.format.storage.filesystem import Folder
 from wdsproc.format.tar.header import BLOCK
@@ -149,19 +149,24 @@ def combined_checksum(checksums: Sequence[bytes]) -> bytes:
     return checksums[0] if len(checksums) == 1 else xxhash.xxh3_64_digest(b"".join(checksums))
 
 
-def write_table(folder: Folder, place: str, label: str, data: bytes) -> str:
-    """Write `<place>/<label>.<checksum>`, and give the file's name without its place."""
-    name = f"{label}.{xxhash.xxh3_64_hexdigest(data)}"
-    folder.write(f"{place}/{name}", data)
-    return name
-
-
-def read_table(folder: Folder, path: str) -> Table | None:
-    """None if it is lost or damaged."""
-    data = folder.read(path)
-    is_sound = data is not None and xxhash.xxh3_64_hexdigest(data) == path.rpartition(".")[2]
-    return Table.parse(data) if data and is_sound else None
+def table_name(place: str, label: str, digest: str) -> str:
+    return f"{place}/{label}.{digest}"
 
 
 def label_of(name: str) -> str:
-    return name.rpartition(".")[0]
+    return name.rpartition("/")[2].rpartition(".")[0]
+
+
+def write_table(folder: Folder, place: str, label: str, data: bytes) -> FileIdentity:
+    digest = xxhash.xxh3_128_hexdigest(data)
+    return FileIdentity(*folder.write(table_name(place, label, digest), data), digest)
+
+
+def read_table(folder: Folder, name: str) -> Table | None:
+    """None if it is lost or damaged."""
+    data = folder.read(name)
+    return Table.parse(data) if data and xxhash.xxh3_128_hexdigest(data) == name.rpartition(".")[2] else None
+
+
+def list_tables(folder: Folder, place: str) -> list[str]:
+    return [f"{place}/{name}" for name in sorted(folder.entries(place))]
