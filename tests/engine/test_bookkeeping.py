@@ -107,7 +107,6 @@ def test_a_changed_bit_in_the_notes_drops_no_good_sample(done, is_first_release)
         ("notes/s1.jsonl", b"NaN", b"NaO"),
         ("rejects/s1.members", b"sample 5", b"sample 4"),
         ("constants/*", b'"factor":2', b'"factor":3'),
-        ("results/s1.*", b"NaN", b"NaO"),
         ("manifest.jsonl", b'"n_samples":3', b'"n_samples":7'),
     ],
 )

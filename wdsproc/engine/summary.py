@@ -111,7 +111,7 @@ class RunSummary:
     seconds: float = 0.0
     work_began_at: float = 0.0  # When the first worker was up, by `time.time()`.
     reused: Counter[str] = field(default_factory=Counter)  # Samples for which each step's result was already there.
-    computed: Counter[str] = field(default_factory=Counter)  # `encoded`, and the samples that each step rejected.
+    computed: Counter[str] = field(default_factory=Counter)  # `encoded`, with the samples that it could not use.
     step_names: list[str] = field(default_factory=list)
 
     def add(self, finished: Finished) -> None:

@@ -67,8 +67,7 @@ class Finisher:
             with work.tally.working("write"):
                 sizes = threads.serialising.map(finish, needed) if is_parallel else map(finish, needed)
                 self._result_bytes = max(sizes) or self._result_bytes
-            verdicts = [sample.item.verdict.outcome for sample in needed if sample.item.verdict]
-            work.tally.count_computed(step.name, len(needed), verdicts.count("rejected"))
+            work.tally.count_computed(step.name, len(needed))
         items = []
         for sample in samples:
             items += [sample.item, *sample.item.clips]
@@ -82,11 +81,10 @@ def _finish(work: ShardWork, step: ResolvedStep, loaded: LoadedStep | None, samp
     if isinstance(outcome, RowFailure) and outcome.fails_shard:
         work.tally.fail(outcome.reason)
         return 0
-    if isinstance(outcome, RowFailure):
-        work.reject(item, step, outcome.reason, outcome.traceback)
-        return 0
-    if isinstance(outcome, SampleError):
-        work.reject(item, step, outcome)
+    if isinstance(outcome, RowFailure | SampleError):
+        work.tally.count_unusable(step.name)
+        reason = (outcome.reason, outcome.traceback) if isinstance(outcome, RowFailure) else (str(outcome), "")
+        work.reject(item, step, *reason)
         return 0
     notices = {name: 1 for found in sample.notices for name in sorted(found)}
     if isinstance(outcome, Result):

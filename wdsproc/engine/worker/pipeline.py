@@ -136,6 +136,6 @@ def _published(output: ShardOutput) -> Finished | Failed:
         work.opened.close()
     if tally.error:
         return Failed(work.task.number, tally.error)
-    n_in_shard, encoded, seconds = len(work.input.index), dict(+tally.encoded), dict(tally.seconds)
+    n_in_shard, encoded, seconds = len(work.input.index), dict(tally.computed - tally.unusable), dict(tally.seconds)
     results = dict(+tally.reused), dict(tally.computed)
     return Finished(work.task.number, record, stamp, n_in_shard, encoded, seconds, tally.began_at, *results)

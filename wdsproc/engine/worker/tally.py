@@ -19,9 +19,9 @@ class Tally:
     def __init__(self) -> None:
         self.began_at = time.time()
         self.error: str | None = None
-        self.encoded = Counter[str]()  # By step name.
-        self.computed = Counter[str]()  # The same, with the samples that the step rejected.
-        self.reused = Counter[str]()
+        # These three count samples, by step name.
+        self.reused, self.computed = Counter[str](), Counter[str]()
+        self.unusable = Counter[str]()  # Those of `computed` that could not be decoded, or made the step raise.
         self.constants: dict[str, dict[str, Any]] = {}  # By fingerprint.
         self.seconds = defaultdict[str, float](float)
         self._rejected: list[Note] = []
@@ -31,10 +31,13 @@ class Tally:
         with self._lock:
             self.error = self.error or message
 
-    def count_computed(self, step: str, n_samples: int, n_rejected: int) -> None:
+    def count_computed(self, step: str, count: int) -> None:
         with self._lock:
-            self.computed[step] += n_samples
-            self.encoded[step] += n_samples - n_rejected
+            self.computed[step] += count
+
+    def count_unusable(self, step: str) -> None:
+        with self._lock:
+            self.unusable[step] += 1
 
     def count_reused(self, step: str, count: int = 1) -> None:
         with self._lock:
