@@ -88,3 +88,40 @@ def audio_file(samples, format="wav", codec="pcm_s16le", rate=16000, options=Non
         container.mux(stream.encode(sound_frame(samples, rate)))
         container.mux(stream.encode())
     return file.getvalue()
+
+
+def counting_frame(number, height=32, width=48):
+    """Twelve black or white squares show the number in binary."""
+    bits = (number >> np.arange(12) & 1).astype(np.uint8).reshape(3, 4) * 255
+    return np.asarray(Image.fromarray(bits).resize((width, height), Image.Resampling.NEAREST).convert("RGB"))
+
+
+def number_shown(pixels):
+    rows, columns = (np.arange(3) + 0.5) * len(pixels) / 3, (np.arange(4) + 0.5) * pixels.shape[1] / 4
+    bits = pixels[rows.astype(int)[:, None], columns.astype(int), 1].ravel() > 127
+    return int(bits @ (1 << np.arange(12)))
+
+
+def film(n_frames, sounds, format="mp4", codec="aac", rate=16000, first_frame=0, muxer=None):
+    """A counting video of 10 frames a second. `sounds` maps timestamps in seconds to samples, and comes last."""
+    file = io.BytesIO()
+    with av.open(file, "w", format=format, options=muxer) as container:
+        video = container.add_stream("libx264", 10, height=32, width=48)
+        audio = container.add_stream(codec, rate, layout=LAYOUTS[len(next(iter(sounds.values())))])
+        for number in range(n_frames):
+            frame = av.VideoFrame.from_ndarray(counting_frame(number), "rgb24")
+            frame.pts = first_frame + number
+            container.mux(video.encode(frame))
+        container.mux(video.encode())
+        for time, samples in sounds.items():
+            container.mux(audio.encode(sound_frame(samples, rate, round(time * rate))))
+        container.mux(audio.encode())
+    return file.getvalue()
+
+
+def ffmpeg_sound(data):
+    """(C, N), converted to float32 by FFmpeg, and its rate."""
+    with av.open(io.BytesIO(data)) as container:
+        converter = av.AudioResampler("fltp")
+        frames = [out for frame in [*container.decode(audio=0), None] for out in converter.resample(frame)]
+        return np.concatenate([frame.to_ndarray() for frame in frames], axis=1), frames[0].sample_rate

@@ -116,6 +116,9 @@ class Blend(Loadable):
     def varying_fields(self) -> set[str]:
         return {name for source in self._sources for name in source.varying_fields()}
 
+    def time_last_fields(self) -> set[str]:
+        return {name for source in self._sources for name in source.time_last_fields()}
+
     def measure(self, name: str, is_length: bool) -> Iterator["pa.Array"]:
         return chain.from_iterable(source.measure(name, is_length) for source in self._sources)
 

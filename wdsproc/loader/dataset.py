@@ -116,6 +116,9 @@ class ShardDataset(Selectable):
         samples = [reader.sample(at) for reader in readers for at in range(min(len(reader), _SAMPLES_COMPARED))]
         return self._fields.varying(samples, self.info["fields"])
 
+    def time_last_fields(self) -> set[str]:
+        return self._fields.time_last_names
+
     def sample_positions(self, shard: int) -> np.ndarray:
         return np.arange(self.counts[shard])
 

@@ -68,6 +68,9 @@ class Grouped(Loadable):
     def varying_fields(self) -> set[str]:
         return self.ungrouped.varying_fields() | ({self._similar_length} if self._similar_length else set())
 
+    def time_last_fields(self) -> set[str]:
+        return self.ungrouped.time_last_fields()
+
     @property
     def counts(self) -> np.ndarray:
         return self.ungrouped.counts

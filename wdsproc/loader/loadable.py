@@ -52,6 +52,10 @@ class Loadable(Dataset[Any], ABC):
     def describe(self, shard: int, position: int) -> str:
         """An item's key and shard, for a message."""
 
+    def time_last_fields(self) -> set[str]:
+        """Names of the arrays whose `<name>_length` is their last axis."""
+        return set()
+
     def order(self, seed: int, shuffle: bool, mix: int) -> Order:
         """The order of the first epoch."""
         return EpochOrder(self.counts, seed, 0, shuffle, mix)

@@ -125,6 +125,9 @@ class Subset(Selectable):
     def varying_fields(self) -> set[str]:
         return self.whole.varying_fields()
 
+    def time_last_fields(self) -> set[str]:
+        return self.whole.time_last_fields()
+
     def sample_positions(self, shard: int) -> np.ndarray:
         positions: np.ndarray = self.whole.sample_positions(shard)[self._kept_in(shard)]
         return positions

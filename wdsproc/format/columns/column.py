@@ -76,7 +76,7 @@ class NamedColumn:
 
 @dataclass(frozen=True)
 class ShapeColumn:
-    """The shape of what a selector gives the loader, as text, or else the length of its first axis."""
+    """The shape of what a selector gives the loader, as text, or else its length."""
 
     selector: Selector
     is_length: bool
@@ -95,7 +95,7 @@ class ShapeColumn:
         shape = self._shape(sample)
         if self.is_length and not shape:
             raise SampleError("it is a single value, which has no length")
-        return shape[0] if self.is_length else str(shape)
+        return shape[-1 if self.selector.has_time_last else 0] if self.is_length else str(shape)
 
     def _is_one_array(self, fields: tuple[str, ...]) -> bool:
         is_named = len(fields) == 1 and fields[0].lower() in self.selector.patterns
@@ -112,6 +112,9 @@ class ShapeColumn:
         if isinstance(value, PendingFrames):  # No header says exactly how many frames a clip will have.
             shapes = [frame.shape for frame in value.frames()]
             return (len(shapes), *shapes[0][2:], *shapes[0][:2])
+        if isinstance(value, audio.PendingAudio):
+            shapes = [block.shape for block in value.blocks()]
+            return (*shapes[0][:-1], sum(shape[-1] for shape in shapes))
         value = decoded(value)
         if hasattr(value, "shape"):
             return tuple(value.shape)

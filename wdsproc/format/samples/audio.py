@@ -1,5 +1,6 @@
 """Kind `audio`: float32 (N,) or (C, N). A recording is decoded at its own rate, mixed down, and resampled by soxr."""
 
+import math
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from itertools import groupby
@@ -65,8 +66,11 @@ class PendingAudio(Pending):
 
     def _frames(self) -> Generator[tuple[np.ndarray, int]]:
         """At least one. All are (C, N) with the same C, which is 1 for mono."""
-        seconds, n_channels = 0.0, 0
-        for samples, rate, _ in audio_files.audio_frames(self._member):
+        seconds, n_channels, end = 0.0, 0, math.inf
+        for samples, rate, time in audio_files.audio_frames(self._member):
+            if time > end + audio_files.JITTER_SECONDS:
+                self.notices.add("recordings_with_gaps")
+            end = time + samples.shape[1] / rate
             if self.options.mono and len(samples) > 1:
                 samples = samples.mean(axis=0, keepdims=True)
             if n_channels not in (0, len(samples)):

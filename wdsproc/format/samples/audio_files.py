@@ -16,6 +16,8 @@ from wdsproc.format.storage import limits
 if TYPE_CHECKING:
     from av import AudioFrame, AudioStream, Packet
 
+JITTER_SECONDS = 0.04  # A timestamp that is off by less is taken to be imprecise, and opens no gap.
+
 # Left to itself FFmpeg takes a playlist for a recording, and opens whatever that names.
 _CONTAINERS = {
     "format_whitelist": "wav,aiff,flac,mp3,ogg,aac,mov,matroska,avi,mpegts,flv",
@@ -48,8 +50,9 @@ def open_audio(member: StoredMember) -> Iterator["AudioStream"]:
     require_extra("audio", "av")
     import av
 
+    file = audio_headers.without_tags_before_wav(member).open()
     try:
-        with av.open(member.open(), "r", container_options=_CONTAINERS, metadata_errors="ignore") as container:
+        with av.open(file, "r", container_options=_CONTAINERS, metadata_errors="ignore") as container:
             stream = container.streams.best("audio")
             if not isinstance(stream, av.AudioStream) or stream.codec_context is None:
                 raise SampleError("the file has no sound that FFmpeg can decode")

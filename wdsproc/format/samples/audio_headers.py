@@ -20,6 +20,14 @@ def is_audio(head: bytes) -> bool:
     return _MAGIC.match(head) is not None
 
 
+def without_tags_before_wav(member: StoredMember) -> StoredMember:
+    """FFmpeg passes over ID3 tags before other formats, but not before this one."""
+    at = _after_id3_tags(member)
+    if at and member.read_part(at, 4) == b"RIFF":
+        return StoredMember(member.source, member.offset + at, member.size - at)
+    return member
+
+
 def check_wav(member: StoredMember) -> None:
     """A program that writes to a pipe cannot know the size, and declares 0, or about 2 or 4 GiB."""
     at, long_size = _after_id3_tags(member) + 12, 0

@@ -16,6 +16,7 @@ NOTICES = {
     "animations_read_as_pictures": "only the first frame was used. Read them with `as: video`",
     "jpegs_with_spare_bytes": "that is mostly harmless, but damage can cause it too. Look at some of them",
     "videos_with_rare_colour_matrix": "their colours may be off. Convert them to BT.709",
+    "recordings_with_gaps": "their timestamps skip, so what follows a gap comes too early. Look at some of them",
 }
 
 

@@ -65,6 +65,11 @@ class Selector:
         return self._kind in ("video", "audio") or (self._kind == "raw" and is_video_file)
 
     @property
+    def has_time_last(self) -> bool:
+        """Whether the value's length is its last axis, and not its first, as for a sound with channels."""
+        return self._kind == "audio"
+
+    @property
     def rules(self) -> dict[str, str]:
         """How pictures are turned and what lies behind them, as far as this selector may meet a picture."""
         taken = {name for kind in self._possible_kinds() for name in kind.options}

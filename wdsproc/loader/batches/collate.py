@@ -20,6 +20,7 @@ class Collate:
     """The names in `varying` get `<name>_length` in every batch, also where the lengths happen to agree."""
 
     varying: Collection[str] = ()
+    time_last: Collection[str] = ()  # Their length is their last axis.
 
     def __call__(self, samples: Sequence[Any]) -> Any:
         if not all(isinstance(sample, dict) for sample in samples):  # A transform has made something else of them.
@@ -50,8 +51,9 @@ class Collate:
         padded = torch.zeros((len(tensors), *shapes.amax(dim=0).tolist()), dtype=dtype)
         for row, tensor in enumerate(tensors):
             padded[row][tuple(slice(size) for size in tensor.shape)] = tensor
-        more = {f"{name}_shape": shapes} if len({shape[1:] for shape in distinct}) > 1 else {}
-        return {name: padded, f"{name}_length": shapes[:, 0].clone(), **more}
+        axis, other_axes = (-1, slice(-1)) if name in self.time_last else (0, slice(1, None))
+        more = {f"{name}_shape": shapes} if len({shape[other_axes] for shape in distinct}) > 1 else {}
+        return {name: padded, f"{name}_length": shapes[:, axis].clone(), **more}
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,10 @@ class Fields:
     def chosen_names(self) -> frozenset[str] | None:
         return None if self._chosen is None else frozenset(self._chosen) - {KEY}
 
+    @property
+    def time_last_names(self) -> set[str]:
+        return {name for name, selector in (self._chosen or {}).items() if selector.has_time_last}
+
     def selectors(self, fields: tuple[str, ...]) -> dict[str, Selector]:
         return _every_field(fields) if self._chosen is None else self._chosen
 

@@ -193,6 +193,6 @@ def make_loader(
     dataset = grouped(dataset, same_shape, similar_length, max_batch_length, not isinstance(batch_size, _NotGiven))
     order = dataset.order(int(seed), bool(shuffle), int(mix))
     batches = Batches(EpochSampler(dataset, order, remainder, (rank, world_size)), int(batch_size), drop_last)
-    collate_fn = collate_fn or ForTransfer(Collate(dataset.varying_fields() | set(varying)))
+    collate_fn = collate_fn or ForTransfer(Collate(dataset.varying_fields() | set(varying), dataset.time_last_fields()))
     options.setdefault("persistent_workers", num_workers > 0)
     return Loader(dataset, batch_sampler=batches, num_workers=num_workers, collate_fn=collate_fn, **options)

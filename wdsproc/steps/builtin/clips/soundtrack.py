@@ -13,7 +13,6 @@ from wdsproc.format.samples.audio_files import Sound
 from wdsproc.format.samples.member import StoredMember
 from wdsproc.steps.builtin.clips.track import Block, Track, in_a_row
 
-_JITTER_SECONDS = 0.04  # A timestamp that is off by less is taken to be imprecise, and opens no gap.
 _USUAL_RATE = 48000
 
 
@@ -43,7 +42,7 @@ def _with_runs(first: Sound, later: Iterator[Sound]) -> Iterator[tuple[tuple[flo
     expected = first.time + first.seconds
     yield run, first.samples
     for sound in later:
-        if sound.rate != run[1] or abs(sound.time - expected) > _JITTER_SECONDS:
+        if sound.rate != run[1] or abs(sound.time - expected) > audio_files.JITTER_SECONDS:
             run, expected = (sound.time, sound.rate), sound.time
         expected += sound.seconds
         if len(sound.samples) == n_channels:
