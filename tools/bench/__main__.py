@@ -6,7 +6,9 @@ from pathlib import Path
 
 from bench import (
     actions,
+    audio,
     choosing,
+    clips,
     curation,
     device,
     diffusion,
@@ -15,6 +17,7 @@ from bench import (
     motion,
     photos,
     remote,
+    resize,
     run,
     scale,
     video,
@@ -34,6 +37,9 @@ SUITES = {
     "actions": actions,
     "video": video,
     "curation": curation,
+    "audio": audio,
+    "clips": clips,
+    "resize": resize,
 }
 
 if __name__ == "__main__":
