@@ -231,8 +231,9 @@ class World:
                 how += ", keeping its time, and verify --repair"
         self.is_damaged, name = True, str(path.relative_to(self.job.out))
         is_free = "repair" not in how and any(
-            word in name for word in ("run.json", "constants", "rejects", "index", "results")
+            word in name for word in ("run.json", "constants", "rejects", "index", "notes")
         )
+        is_free |= "results" in name and not self.clips
         return f"{name}: {how}" + (" (free)" if is_free else "")
 
     def interrupt(self):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from helpers import cli, counting, load, npy, read_tar, write_tar
-from wdsproc import RunFailed, UsageError
+from wdsproc import RunFailed, ShardDataset, UsageError
 from wdsproc.analysis.verify import verify
 
 pytestmark = pytest.mark.usefixtures("worker_in_process")
@@ -73,3 +73,13 @@ def test_a_clip_can_take_the_name_of_the_member_that_it_was_cut_from(job):
     write_recordings(job, {"a": 4})
     job.write({"clip": CLIPS}, rename={"clip.npy": "long.npy"}).run()
     assert job.arrays("long.npy")["a-0001"].tolist() == [2, 3]
+
+
+def test_clips_of_other_lengths_are_not_joined_by_their_keys(job):
+    write_recordings(job, {"a": 6})
+    job.write({"clip": CLIPS}).run()
+    job.write({"piece": CLIPS | {"length": 3}}, keep=[]).run(output="longer")
+    with pytest.raises(UsageError, match="the dataset does not have the same clips"):
+        ShardDataset(job.out, join=job.folder / "longer")
+    job.write(STEPS, keep=[]).run(output="same")
+    assert ShardDataset(job.out, {"new": "new.npy"}, join=job.folder / "same")[1]["new"].tolist() == [4, 6]

@@ -13,6 +13,7 @@ import pytest
 from helpers import ROOT, Job, as_first_release, counting, npy, numbered, read_tar, snapshot, visible, write_tar
 from wdsproc import RunFailed, UsageError
 from wdsproc.analysis.verify import verify
+from wdsproc.engine.reuse.index import TableFile
 from wdsproc.format.storage import remote
 
 pytestmark = pytest.mark.usefixtures("worker_in_process")
@@ -118,11 +119,13 @@ def test_a_reshard_that_stops_half_way_loses_no_result(any_done):
     assert encoded(any_done) == {}
 
 
-def test_new_captions_do_not_keep_a_second_copy_of_the_output(done):
+def test_new_captions_need_neither_other_shards_tables_nor_a_second_copy_of_the_output(done, monkeypatch):
+    read, read_table = [], TableFile.read
+    monkeypatch.setattr(TableFile, "read", lambda file: read.append(file.name) or read_table(file))
     write_shards(done.raw, GROUPS, changes=CAPTIONS)
     summary = done.run(part="0/2")
     assert "  latent  9 reused, 0 computed\n  text    0 reused, 9 computed" in str(summary)
-    assert not list(done.out.glob(".wdsproc/replaced/*"))
+    assert len(read) == 2 and not list(done.out.glob(".wdsproc/replaced/*"))
 
 
 def test_two_datasets_are_merged_from_their_outputs(any_done):

@@ -16,9 +16,11 @@ def run(
     try_samples: Annotated[
         int | None, Option("--try", metavar="N", help="Run the first N samples, write nothing, and project the cost.")
     ] = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="Say what would run, and why.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Say what would run and why, and what is reused.")] = False,
     force: Annotated[bool, Option("--force", help="Compute everything again.")] = False,
-    prune: Annotated[bool, Option("--prune", help="Discard results whose input is gone or replaced.")] = False,
+    prune: Annotated[
+        bool, Option("--prune", help="Discard outputs whose input is gone, after reusing what fits.")
+    ] = False,
     shard_timeout: Annotated[
         float | None, Option(metavar="SECONDS", help="Replace a worker that spends longer on one shard.")
     ] = None,

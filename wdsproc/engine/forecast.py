@@ -100,7 +100,7 @@ def forecast(plan: Plan, others: Sequence[EarlierOutput]) -> Forecast:
             task = task_for(number, plan, todo, earlier[todo.location.stem])
             if todo.previous and not others and _record_tells(plan, todo.previous, todo):
                 _add_recorded(found, plan, todo.previous)
-            elif task.earlier.own or task.earlier.shared or task.earlier.record:
+            elif task.earlier.own or task.earlier.outdated or task.earlier.others or task.earlier.record:
                 _look_up(found, task, shared)
             elif listing := plan.input.listing(todo.location):
                 _add_new_samples(found, task, listing["nsamples"])

@@ -22,7 +22,8 @@ class Earlier:
     """Where a shard's results may be found."""
 
     own: tuple[TableFile, ...] = ()  # Of what was made under its name, or from its content.
-    shared: tuple[TableFile, ...] = ()  # Of shards that its samples may have come from. All tasks have the same.
+    outdated: tuple[TableFile, ...] = ()  # Of this output's shards whose input has changed or gone.
+    others: tuple[TableFile, ...] = ()  # Of the outputs in `reuse`.
     record: Record | None = None  # Made from the same content. If it has no table, one is rebuilt.
     identities: dict[str, dict[str, Any]] = field(default_factory=dict)  # What the record's fingerprints cover.
     retry_rejected: bool = False

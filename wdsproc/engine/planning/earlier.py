@@ -28,8 +28,7 @@ def find_earlier(plan: Plan, others: Sequence[EarlierOutput], writable: Folder) 
     """By stem. A table that has to be rebuilt first is written to `writable`, which for a real run is the output."""
     if plan.is_forced or not plan.todo:
         return {todo.location.stem: Earlier() for todo in plan.todo}
-    has_new_content = any(todo.previous is None for todo in plan.todo)
-    if has_new_content:
+    if any(todo.previous is None for todo in plan.todo):
         _rebuild_own_tables(plan, writable)
     own = [
         TableFile(folder.address, name, plan.store.folder.address)
@@ -39,16 +38,20 @@ def find_earlier(plan: Plan, others: Sequence[EarlierOutput], writable: Folder) 
     by_stem = defaultdict[str, list[TableFile]](list)
     for file in own:
         by_stem[label_of(file.name)].append(file)
-    # A sample can have come from another shard only if that shard has changed or gone.
-    shared = [file for file in own if has_new_content and file.name not in plan.tables_of_same_inputs]
-    for other in () if plan.state.forced else others:
-        shared += _tables_of(other, plan, writable)
-    earlier, shared_files = {}, tuple(shared)
+    outdated = tuple(file for file in own if file.name not in plan.tables_of_same_inputs)
+    # What --force has begun is finished without `reuse`, whose results are as old as those that it replaces.
+    of_others = tuple(file for other in others if not plan.state.forced for file in _tables_of(other, plan, writable))
+    earlier = {}
     for todo in plan.todo:
         stems = dict.fromkeys([todo.location.stem, (todo.previous or todo.location).stem])
-        files = tuple(file for stem in stems for file in by_stem[stem])
-        retry_rejected = plan.retry_rejected or bool(todo.previous and todo.previous.retry_rejected)
-        found = Earlier(files, shared_files, todo.previous, plan.state.identities, retry_rejected)
+        found = Earlier(
+            own=tuple(file for stem in stems for file in by_stem[stem]),
+            outdated=() if todo.previous else outdated,
+            others=of_others,
+            record=todo.previous,
+            identities=plan.state.identities,
+            retry_rejected=plan.retry_rejected or bool(todo.previous and todo.previous.retry_rejected),
+        )
         earlier[todo.location.stem] = Earlier() if todo.is_forced else found
     return earlier
 

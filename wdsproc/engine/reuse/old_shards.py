@@ -79,7 +79,8 @@ class Fetched(NamedTuple):
     sizes: list[int]
     checksums: list[bytes]
 
-    def as_result(self, key: str, fields: tuple[str, ...]) -> Sample:
+    def as_result(self, key: str, step: str, suffixes: Sequence[str]) -> Sample:
+        fields = tuple([step + suffix for suffix in suffixes])
         return Sample(key, fields, (self.source,) * len(fields), self.offsets, self.sizes, [0] * len(fields))
 
 

@@ -1,7 +1,6 @@
 """A sample that a step cuts becomes several. Its clips wait on disk, so a long recording needs little memory."""
 
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import xxhash
@@ -32,16 +31,15 @@ def cut(parent: Item, step: ResolvedStep, outcome: Clips, spool: Spool) -> Cut:
         clips.append(clip := new_clip(len(clips)))
         members = to_members(step.name, result.outputs, step.step.dtype)
         checksums = list(map(xxhash.xxh3_64_digest, members.values()))
-        clip.add_result(
-            step.name, spooled(clip.sample.key, tuple(members), list(members.values()), spool), checksums, {}
-        )
+        clip.add_result(step.name, spooled(Sample.from_bytes(clip.sample.key, members), spool), checksums, {})
         counts.update(result.counts)
     return Cut(clips, {"clips": len(clips), **counts})
 
 
-def spooled(key: str, fields: tuple[str, ...], members: Sequence[bytes], spool: Spool) -> Sample:
-    offsets, sizes = list(map(spool.append, members)), list(map(len, members))
-    return Sample(key, fields, (spool,) * len(fields), offsets, sizes, [0] * len(fields))
+def spooled(result: Sample, spool: Spool) -> Sample:
+    members = zip(result.sources, result.offsets, result.sizes, strict=True)
+    offsets = [spool.append(source.read(offset, size)) for source, offset, size in members]
+    return replace(result, sources=(spool,) * len(offsets), offsets=offsets)
 
 
 class ClipMaker:
@@ -62,6 +60,7 @@ class ClipMaker:
         clip = Item(_with_key(self._sample, key), _with_key(self._joined, key), is_clip=True)
         clip.digests[self._step] = clip_digest(self._parent.digests[self._step], number)
         clip.original_checksums = self._parent.original_checksums  # So that each member is hashed once for all clips.
+        clip.may_have_moved = self._parent.may_have_moved
         return clip
 
 

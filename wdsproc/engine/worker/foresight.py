@@ -19,7 +19,7 @@ from wdsproc.format.samples.sample import Sample
 from wdsproc.steps.builtin.filter import FilterStep
 from wdsproc.steps.encoder import Filtered
 
-Find = Callable[[str, bytes], list[Entry]]
+Find = Callable[[Item, str, bytes], list[Entry]]  # Given a step's name and a digest.
 
 
 @dataclass(slots=True)
@@ -80,7 +80,7 @@ def foresee(
             if seen is None or step.name in item.results:
                 continue
             digest = item.digests.get(step.name) or digests[step.name](seen, replay.checksums, item.original_checksums)
-            if entries := find(step.name, digest):
+            if entries := find(item, step.name, digest):
                 entry = min(entries, key=_preference)
                 if entry.details.verdict:
                     replay.stop(steps[: position + 1], digest, entry.details)

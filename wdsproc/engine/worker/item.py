@@ -27,6 +27,7 @@ class Item:
     sample: Sample
     joined: Sample  # With the add-ons' fields.
     is_clip: bool = False
+    may_have_moved: bool = False  # From another shard of this output.
     # These three go by step name, whether the result is reused or new.
     digests: dict[str, bytes] = field(default_factory=dict)  # Of what the step read.
     results: dict[str, Sample] = field(default_factory=dict)

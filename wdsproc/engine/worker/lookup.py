@@ -3,12 +3,13 @@
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from itertools import accumulate
 
 from wdsproc.engine.messages import Task
 from wdsproc.engine.recipe.fingerprints import ResolvedStep
 from wdsproc.engine.reuse.digests import InputDigest
-from wdsproc.engine.reuse.index import ResultIndex, read_tables
+from wdsproc.engine.reuse.index import ResultIndex, TableFile, read_tables
 from wdsproc.engine.reuse.old_shards import Entry, Fetched, OldShard, fetch
 from wdsproc.engine.worker.clips import ClipMaker, spooled
 from wdsproc.engine.worker.foresight import foresee, note_of
@@ -18,21 +19,22 @@ from wdsproc.format.dataset.records import Note
 from wdsproc.format.storage.byte_sources import Spool
 
 _BYTES_AT_A_TIME = 8 << 20
+_Taken = tuple[Entry, Fetched]
 
 
 class SharedIndex:
-    """The tables that may serve any shard. A worker reads them once, when a shard's own tables first fall short."""
+    """Tables that may serve any shard. A worker reads them once, when a shard's own tables first fall short."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._latest: tuple[object, ResultIndex] | None = None
+        self._latest: dict[str, tuple[tuple[TableFile, ...], ResultIndex]] = {}
 
-    def for_task(self, task: Task) -> ResultIndex:
+    def of(self, purpose: str, files: tuple[TableFile, ...], task: Task) -> ResultIndex:
         with self._lock:
-            if self._latest is None or self._latest[0] != task.earlier.shared:
-                tables = ((file.output, table) for file, table in read_tables(task.earlier.shared))
-                self._latest = task.earlier.shared, ResultIndex(tables, task.steps, task.store.folder.scratch)
-            return self._latest[1]
+            if purpose not in self._latest or self._latest[purpose][0] != files:
+                tables = ((file.output, table) for file, table in read_tables(files))
+                self._latest[purpose] = files, ResultIndex(tables, task.steps, task.store.folder.scratch)
+            return self._latest[purpose][1]
 
 
 class Lookup:
@@ -47,119 +49,139 @@ class Lookup:
         tally: Tally,
         drop: Callable[[Item, Note], None],
     ) -> None:
-        self._task, self.own, self._spool, self._tally, self._drop = task, own, spool, tally, drop
-        self._shared, self._shared_index = shared, None if task.earlier.shared else ResultIndex([], [], None)
-        self._is_first_run = not (own.shards or task.earlier.shared)
+        self.own, self._task, self._shared = own, task, shared
+        self._spool, self._tally, self._drop = spool, tally, drop
+        self._has_tables = bool(own.shards or task.earlier.outdated or task.earlier.others)
         self._digests = {
             step.name: InputDigest(step.own_fingerprint, step.selectors, len(step.step.sources)) for step in task.steps
         }
         self._n_taken = {step.name: Counter[OldShard]() for step in task.steps}
 
+    def begin(self, items: Sequence[Item]) -> None:
+        """Before the first step."""
+        if self._task.earlier.outdated:
+            for item in items:
+                item.may_have_moved = self._may_have_moved(item)
+        self.foresee(items, self._task.steps)
+
     def foresee(self, items: Sequence[Item], steps: Sequence[ResolvedStep]) -> None:
-        """Samples come from other shards only if the input has changed."""
-        if self.own.has_dropped_samples or (self._task.earlier.record is None and self._others.has_dropped_samples):
+        is_new_content = self._task.earlier.record is None
+        if (
+            self.own.has_dropped_samples
+            or (is_new_content and self._others.has_dropped_samples)
+            or (any(item.may_have_moved for item in items) and self._outdated.has_dropped_samples)
+        ):
             foresee(items, steps, self._digests, self._find)
 
     def take(self, items: list[Item], step: ResolvedStep) -> Iterator[list[Item]]:
-        """Give back the items, a few megabytes of results at a time. Those that still need the step must compute it."""
+        """Give the items back, a few megabytes of results at a time. Those that still need the step must compute it."""
         found: list[list[Entry]] = []
         with self._tally.working("reuse"):
-            digest_of = self._digests[step.name]
+            name, digest_of = step.name, self._digests[step.name]
             for item in items:
                 if item.needs(step):
-                    digest = digest_of(item.seen_by(step), item.result_checksums, item.original_checksums)
-                    item.digests[step.name] = digest
-            if not self._is_first_run:
-                found = [self._find(step.name, it.digests[step.name]) if it.needs(step) else [] for it in items]
+                    item.digests[name] = digest_of(item.seen_by(step), item.result_checksums, item.original_checksums)
+            if self._has_tables:
+                found = [self._find(item, name, item.digests[name]) if item.needs(step) else [] for item in items]
         if not any(found):
             yield items
             return
-        for group in _groups([entries[0].size if entries else 0 for entries in found]):
+        for group in _groups(found):
             with self._tally.working("reuse"):
                 self._take(items[group], found[group], step)
             yield items[group]
 
     def has_taken_all_samples_of(self, shard: OldShard) -> bool:
         """Whether no sample of an old shard can have moved to another shard."""
-        n_stored = {step.n_stored for step in shard.header.steps} - {0}
-        return any(taken[shard] == max(n_stored, default=0) for taken in self._n_taken.values())
+        n_samples = max(step.n_stored for step in shard.header.steps)
+        return any(taken[shard] == n_samples for taken in self._n_taken.values())
 
-    @property
+    @cached_property
+    def _outdated(self) -> ResultIndex:
+        return self._shared.of("outdated", self._task.earlier.outdated, self._task)
+
+    @cached_property
     def _others(self) -> ResultIndex:
-        if self._shared_index is None:
-            self._shared_index = self._shared.for_task(self._task)
-        return self._shared_index
+        return self._shared.of("others", self._task.earlier.others, self._task)
 
-    def _find(self, step: str, digest: bytes) -> list[Entry]:
-        return self._find_in(self.own, step, digest) or self._find_in(self._others, step, digest)
+    def _may_have_moved(self, item: Item) -> bool:
+        """Not if some step has met it in this shard. So new captions make no worker read every shard's table."""
+        for step in self._task.steps:
+            if not step.reads:
+                digest = self._digests[step.name](item.joined, {}, item.original_checksums)
+                if self.own.find(step.name, digest):
+                    return False
+        return True
 
-    def _find_in(self, index: ResultIndex, step: str, digest: bytes) -> list[Entry]:
-        entries = index.find(step, digest)
-        if self._task.earlier.retry_rejected:
-            return [entry for entry in entries if entry.details.verdict != "rejected"]
-        return entries
+    def _search(self, item: Item, step: str, digest: bytes) -> Iterator[list[Entry]]:
+        """What each index has, from the nearest on."""
+        yield self.own.find(step, digest)
+        if item.may_have_moved:
+            yield self._outdated.find(step, digest)
+        yield self._others.find(step, digest)
+
+    def _find(self, item: Item, step: str, digest: bytes) -> list[Entry]:
+        for entries in self._search(item, step, digest):
+            if self._task.earlier.retry_rejected:
+                entries = [entry for entry in entries if entry.details.verdict != "rejected"]
+            if entries:
+                return entries
+        return []
 
     def _take(self, items: Sequence[Item], found: Sequence[list[Entry]], step: ResolvedStep) -> None:
-        wanted = [(item, entries) for item, entries in zip(items, found, strict=True) if entries]
-        results = self._fetch(step, [item.digests[step.name] for item, _ in wanted], [it for _, it in wanted])
-        for (item, entries), result in zip(wanted, results, strict=True):
-            if result and result[0].details.n_clips:
-                self._take_clips(item, step, result[0])
-            elif result:
-                details, members = result[0].details, result[1]
-                fields = tuple([step.name + suffix for suffix in details.suffixes])
-                item.add_result(
-                    step.name, members.as_result(item.sample.key, fields), members.checksums, details.counts
-                )
-                item.nbytes += result[0].size
-            elif all(entry.details.verdict for entry in entries):
+        n_taken = 0
+        for item, entries, taken in zip(items, found, self._fetch(items, found, step), strict=True):
+            if taken and taken[0].details.n_clips:
+                self._take_clips(item, step, taken[0])
+            elif taken:
+                entry, members = taken
+                result = members.as_result(item.sample.key, step.name, entry.details.suffixes)
+                item.add_result(step.name, result, members.checksums, entry.details.counts)
+                item.nbytes += entry.size
+            elif entries and all(entry.details.verdict for entry in entries):
                 self._drop(item, note_of(item, step, entries[0].details))
-        self._tally.count_reused(step.name, sum(not item.needs(step) for item, _ in wanted))
+            n_taken += bool(entries) and not item.needs(step)
+        self._tally.count_reused(step.name, n_taken)
 
-    def _take_clips(self, parent: Item, step: ResolvedStep, entry: Entry) -> None:
+    def _take_clips(self, parent: Item, step: ResolvedStep, cut: Entry) -> None:
         """The sample is cut again unless each clip is either stored or stays filtered."""
-        clips = list(map(ClipMaker(parent, step), range(entry.details.n_clips)))
-        digests = [clip.digests[step.name] for clip in clips]
-        found = [self._find(step.name, digest) for digest in digests]
-        for group in _groups([entries[0].size if entries else 0 for entries in found]):
-            for clip, result in zip(clips[group], self._fetch(step, digests[group], found[group]), strict=True):
-                if result:
-                    fields = tuple(step.name + suffix for suffix in result[0].details.suffixes)
-                    members = result[1].as_result(clip.sample.key, fields)
-                    data = list(map(members.sources[0].read, members.offsets, members.sizes))
-                    clip.add_result(step.name, spooled(members.key, fields, data, self._spool), result[1].checksums, {})
+        clips = list(map(ClipMaker(parent, step), range(cut.details.n_clips)))
+        found = [self._find(clip, step.name, clip.digests[step.name]) for clip in clips]
+        for group in _groups(found):
+            for clip, taken in zip(clips[group], self._fetch(clips[group], found[group], step), strict=True):
+                if taken:
+                    entry, members = taken
+                    result = members.as_result(clip.sample.key, step.name, entry.details.suffixes)
+                    clip.add_result(step.name, spooled(result, self._spool), members.checksums, {})
         self.foresee(clips, self._task.steps[self._task.steps.index(step) :])
         if all(clip.results or (clip.foreseen and clip.foreseen.verdict.outcome == "filtered") for clip in clips):
-            parent.clips, parent.n_clips, parent.counts[step.name] = clips, len(clips), entry.details.counts
+            parent.clips, parent.n_clips, parent.counts[step.name] = clips, len(clips), cut.details.counts
 
-    def _fetch(
-        self, step: ResolvedStep, digests: Sequence[bytes], found: Sequence[list[Entry]]
-    ) -> list[tuple[Entry, Fetched] | None]:
-        """For each digest, an entry whose bytes are sound. If none of those found is, the shared tables are asked."""
-        results: list[tuple[Entry, Fetched] | None] = [None] * len(found)
-        self._fetch_into(results, dict(enumerate(found)), step)
-        missing = [position for position, result in enumerate(results) if result is None]
-        self._fetch_into(results, {at: self._others.find(step.name, digests[at]) for at in missing}, step)
-        return results
+    def _fetch(self, items: Sequence[Item], found: Sequence[list[Entry]], step: ResolvedStep) -> list[_Taken | None]:
+        """For each item, an entry whose bytes are sound. If none of those that were found is, all others are tried."""
+        taken: list[_Taken | None] = [None] * len(items)
+        self._fetch_into(taken, dict(enumerate(found)), step)
+        others = {}
+        for at, item in enumerate(items):
+            if found[at] and not taken[at]:
+                everywhere = self._search(item, step.name, item.digests[step.name])
+                others[at] = [entry for entries in everywhere for entry in entries if entry not in found[at]]
+        self._fetch_into(taken, others, step)
+        return taken
 
-    def _fetch_into(
-        self, results: list[tuple[Entry, Fetched] | None], found: dict[int, list[Entry]], step: ResolvedStep
-    ) -> None:
-        untried = {
-            at: [it for it in entries if it.details.is_stored and not it.details.verdict]
-            for at, entries in found.items()
-        }
-        while tried := {at: entries.pop() for at, entries in untried.items() if entries and not results[at]}:
+    def _fetch_into(self, taken: list[_Taken | None], found: dict[int, list[Entry]], step: ResolvedStep) -> None:
+        untried = {at: [entry for entry in entries if entry.details.is_result] for at, entries in found.items()}
+        while tried := {at: entries.pop() for at, entries in untried.items() if entries and not taken[at]}:
             for (at, entry), members in zip(tried.items(), fetch(list(tried.values())), strict=True):
                 if members:
-                    results[at] = entry, members
+                    taken[at] = entry, members
                     self._n_taken[step.name][entry.shard] += entry.size > 0
 
 
-def _groups(sizes: Sequence[int]) -> Iterator[slice]:
-    """Consecutive positions whose sizes add up to a few megabytes."""
+def _groups(found: Sequence[list[Entry]]) -> Iterator[slice]:
+    """Consecutive positions whose results add up to a few megabytes."""
     start, before = 0, 0
-    for end, total in enumerate(accumulate(sizes), 1):
-        if total - before >= _BYTES_AT_A_TIME or end == len(sizes):
+    for end, total in enumerate(accumulate(entries[0].size if entries else 0 for entries in found), 1):
+        if total - before >= _BYTES_AT_A_TIME or end == len(found):
             yield slice(start, end)
             start, before = end, total

@@ -107,7 +107,7 @@ class ShardWork:
         for start in range(0, self.n_samples, _CHUNK_SAMPLES):
             items = list(map(self._item, range(start, min(start + _CHUNK_SAMPLES, self.n_samples))))
             with self.tally.working("reuse"):
-                self.input.lookup.foresee(items, self.task.steps)
+                self.input.lookup.begin(items)
             if self.tally.error:
                 break
             yield Chunk(self, items)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from wdsproc.errors import UsageError, name_some
 from wdsproc.format.dataset.dataset import Dataset
-from wdsproc.format.dataset.info import DEDUP_KEY, declared, rival_fields
+from wdsproc.format.dataset.info import DEDUP_KEY, declared, is_ours, rival_fields
 from wdsproc.format.storage.addresses import public
 from wdsproc.terminal import warn
 
@@ -21,6 +21,11 @@ def check_add_ons(base: Dataset, add_ons: Sequence[Dataset]) -> None:
                 f"the add-on {name} was not written by `wdsproc run` or `wdsproc dedup`, "
                 "so nothing says what it belongs to"
             )
+        if (cut_by := _steps_that_cut(dataset)) and cut_by != _steps_that_cut(base):
+            raise UsageError(
+                f"the add-on {name} cut its samples into clips, and the dataset does not have the same clips. "
+                "Make the add-on from the dataset itself, without the step `clips`"
+            )
         for shards in (dataset.shards, base.shards):
             if repeated := [stem for stem, times in Counter(shard.stem for shard in shards).items() if times > 1]:
                 raise UsageError(f"join pairs shards by stem, and more than one is called {repeated[0]}")
@@ -28,6 +33,12 @@ def check_add_ons(base: Dataset, add_ons: Sequence[Dataset]) -> None:
         if stems.isdisjoint(shard.stem for shard in base.shards):
             raise UsageError(f"the add-on {name} was made from other data: none of its shards' names is the dataset's")
     _check_compared(base, add_ons)
+
+
+def _steps_that_cut(dataset: Dataset) -> set[str]:
+    """Their fingerprints. Clips of other lengths have the same keys."""
+    infos = (info for info in dataset.infos.values() if is_ours(info) and "n_clips" in info)
+    return {step["key"] for info in infos for step in info["steps"].values() if "clips" in step["counts"]}
 
 
 def compared_by_dedup(add_on: Dataset) -> dict[str, str]:

@@ -40,6 +40,10 @@ class Details:
     reason: str = ""
     traceback: str = ""
 
+    @property
+    def is_result(self) -> bool:
+        return self.is_stored and self.verdict is None
+
     @classmethod
     def of_verdict(cls, note: Note) -> "Details":
         assert note.outcome != "counted"
