@@ -125,3 +125,15 @@ def ffmpeg_sound(data):
         converter = av.AudioResampler("fltp")
         frames = [out for frame in [*container.decode(audio=0), None] for out in converter.resample(frame)]
         return np.concatenate([frame.to_ndarray() for frame in frames], axis=1), frames[0].sample_rate
+
+
+def with_cover(stereo, format, codec):
+    with av.open(file := io.BytesIO(), "w", format=format) as container:
+        container.metadata["title"] = "Café"
+        audio = container.add_stream(codec, 48000, layout="stereo")
+        cover = container.add_stream("mjpeg", height=24, width=32, pix_fmt="yuvj420p")
+        cover.disposition = av.stream.Disposition.attached_pic
+        packet = av.Packet(encoded(picture(0)))
+        packet.stream, packet.pts = cover, 0
+        container.mux([packet, *audio.encode(sound_frame(stereo, 48000)), *audio.encode()])
+    return file.getvalue()

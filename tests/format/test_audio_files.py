@@ -10,8 +10,7 @@ import numpy as np
 import pytest
 import soxr
 
-from helpers import encoded, picture
-from media import audio_file, decode, fetch, ffmpeg_sound, film, panning, sound_frame, tones, video_file
+from media import audio_file, decode, fetch, ffmpeg_sound, film, panning, tones, video_file, with_cover
 from wdsproc.errors import SampleError, UsageError
 from wdsproc.format.samples.audio import PendingAudio
 from wdsproc.format.samples.options import Needs
@@ -121,15 +120,7 @@ def test_a_vbr_mp3_without_a_header_is_not_held_to_the_length_that_ffmpeg_guesse
 
 @pytest.mark.parametrize(("format", "codec"), [("mp3", "libmp3lame"), ("flac", "flac"), ("mp4", "aac")])
 def test_cover_art_changes_nothing(format, codec):
-    with av.open(file := io.BytesIO(), "w", format=format) as container:
-        container.metadata["title"] = "Café"
-        audio = container.add_stream(codec, 48000, layout="stereo")
-        cover = container.add_stream("mjpeg", height=24, width=32, pix_fmt="yuvj420p")
-        cover.disposition = av.stream.Disposition.attached_pic
-        packet = av.Packet(encoded(picture(0)))
-        packet.stream, packet.pts = cover, 0
-        container.mux([packet, *audio.encode(sound_frame(STEREO, 48000)), *audio.encode()])
-    assert np.array_equal(sound(file.getvalue()), sound(audio_file(STEREO, format, codec, 48000)))
+    assert np.array_equal(sound(with_cover(STEREO, format, codec)), sound(audio_file(STEREO, format, codec, 48000)))
 
 
 ID3V2 = b"ID3\3\0\0\0\0\1\0" + bytes(128)

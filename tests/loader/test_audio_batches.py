@@ -29,8 +29,9 @@ def test_batches_are_padded_in_time_and_have_their_lengths(tmp_path, mono):
             assert not padded[..., length:].any()
 
 
-def test_similar_length_counts_samples_and_not_channels(tmp_path):
-    loader = wdsproc.make_loader(dataset(tmp_path, mono=False, sample_rate=8000), batch_size=2, similar_length="sound")
+@pytest.mark.parametrize("length", ["sound", "wav.seconds * 8000"])
+def test_similar_length_counts_samples_and_not_channels(tmp_path, length):
+    loader = wdsproc.make_loader(dataset(tmp_path, mono=False, sample_rate=8000), batch_size=2, similar_length=length)
     assert sorted(sorted(batch["sound_length"].tolist()) for batch in loader) == [[450, 500], [2000, 2050]]
 
 

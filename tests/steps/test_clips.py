@@ -2,6 +2,8 @@
 
 import gzip
 import io
+import subprocess
+import sys
 import tracemalloc
 
 import numpy as np
@@ -9,7 +11,7 @@ import pytest
 import soxr
 
 from clip_cutting import clips_step, cut, results
-from helpers import encoded, load, npy, picture
+from helpers import ROOT, encoded, load, npy, picture
 from media import audio_file, decode, ffmpeg_sound, film, tones
 from wdsproc.errors import SampleError, UsageError
 from wdsproc.format.samples.sample import Sample
@@ -126,6 +128,7 @@ def test_arrays_inside_other_files():
         assert cut(data, source, length=4).files == [npy(array[:4]), npy(array[4:])]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("field", ["npy", "wav"])
 def test_a_long_source_is_never_whole_in_memory(field):
     silence = np.zeros((1, 6_000_000), np.float32)
@@ -137,6 +140,23 @@ def test_a_long_source_is_never_whole_in_memory(field):
     n_clips, (_, peak) = sum(1 for _ in clips), tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert n_clips == 124 and peak < len(data) / 4
+
+
+@pytest.mark.slow
+def test_finished_clips_hold_no_memory_in_ffmpeg():
+    """A worker seldom collects garbage. Only a fresh process shows what that would keep."""
+    code = """
+import gc
+from bench.steps import peak_megabytes
+from clip_cutting import Sample, results
+from media import audio_file, tones
+sample = Sample.from_bytes("k", {"wav": audio_file(tones(48000 * 15, 48000, 2), rate=48000)})
+gc.disable()
+peaks = [peak_megabytes() for _ in results(sample, "wav", length=10, stride=0.05)]
+print(peaks[-1] - peaks[5])
+"""
+    paths = f"import sys; sys.path += {[str(ROOT / 'tests'), str(ROOT / 'tools')]}"
+    assert float(subprocess.check_output([sys.executable, "-c", paths + code])) < 20
 
 
 @pytest.mark.parametrize(

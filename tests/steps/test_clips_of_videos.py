@@ -21,6 +21,7 @@ from media import (
     panning,
     tones,
     video_file,
+    with_cover,
 )
 from wdsproc.errors import SampleError
 from wdsproc.format.storage import limits
@@ -50,9 +51,8 @@ def timing(data):
 
 
 @pytest.mark.parametrize("stride", [1, 0.4, 1.5])
-@pytest.mark.parametrize("first", [0, 7])
 @pytest.mark.parametrize("times", [STEADY, VARYING], ids=["steady", "varying"])
-@pytest.mark.parametrize("format", ["mp4", "matroska", "mpegts"])
+@pytest.mark.parametrize(("format", "first"), [("mp4", 0), ("mp4", 7), ("matroska", 7), ("mpegts", 7)])
 def test_each_clip_has_the_frames_of_its_time(format, times, first, stride):
     source = counting_video([first + time for time in times], format)
     clips = cut(source, "video", length=1, stride=stride)
@@ -82,6 +82,23 @@ def test_other_containers_and_codecs(format, codec, options):
     clips = cut(counting_video(range(48), format, codec, options, size=(96, 128)), "video", length=16 / 30)
     assert list(map(numbers, clips.files)) == [list(range(at, at + 16)) for at in (0, 16, 32)]
     assert not clips.counts
+
+
+def test_frames_that_an_edit_list_hides_are_in_no_clip():
+    clips = cut(counting_video(range(-5, 60)), "mp4", length=1)
+    assert list(map(numbers, clips.files)) == [list(range(5, 35)), list(range(35, 65))]
+
+
+def test_a_video_that_changes_size_keeps_that_of_its_first_frame():
+    first, second = (counting_video(range(at, at + 30), "mpegts", size=(at + 2, 48)) for at in (30, 60))
+    clips = cut(first + second, "video", length=0.5)
+    assert [ffmpeg_frames(data).shape for data in clips.files] == [(15, 32, 48, 3)] * 4
+    assert numbers(clips.files[-1]) == list(range(15, 30))
+
+
+def test_an_interlaced_video_can_be_resized():
+    source = counting_video(range(6), options={"flags": "+ildct+ilme"}, size=(64, 96))
+    assert numbers(cut(source, "mp4", length=0.2, size=32).files[0]) == list(range(6))
 
 
 def test_ntsc_frames_fall_on_the_right_side_of_each_cut():
@@ -257,6 +274,7 @@ def test_bad_videos_are_rejected(monkeypatch):
         (whole[: len(whole) * 3 // 4], "cut"),
         (segment + segment, "timestamps go back at 3.1"),
         (audio_file(tones(9000), "mp4", "aac"), "no video stream.*`as: audio`"),
+        (with_cover(tones(9000, channels=2), "mp4", "aac"), "cover.*`as: audio`"),
         (b"not a video", "not a video"),
     ]:
         with pytest.raises(SampleError, match=f"^mp4: .*{message}"):

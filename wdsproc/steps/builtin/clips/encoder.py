@@ -7,7 +7,7 @@ import numpy as np
 
 from wdsproc.errors import SampleError, require_extra
 from wdsproc.format.samples.audio import PendingAudio
-from wdsproc.format.samples.pending import Pending, as_sample_error
+from wdsproc.format.samples.pending import Pending, PendingGlob, as_sample_error
 from wdsproc.format.samples.video import PendingVideo
 from wdsproc.steps.base import describe_value
 from wdsproc.steps.builtin.clips.rows import PendingRows, array_clips
@@ -32,6 +32,8 @@ class ClipsEncoder(Encoder):
             clips = self._audio_clips(value, counts)
         elif isinstance(value, PendingVideo):
             clips = self._video_clips(value, counts)
+        elif isinstance(value, PendingGlob):
+            raise SampleError("only one file of a sample can be cut, so name it without `*`")
         elif isinstance(value, Pending):
             raise SampleError("pictures cannot be cut into clips. For an animation, add `as: video`")
         else:

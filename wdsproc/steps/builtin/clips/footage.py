@@ -7,6 +7,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from av import VideoFrame
+from av.stream import Disposition
 
 from wdsproc.errors import SampleError
 from wdsproc.format.samples import picture_files, video_files
@@ -15,6 +16,7 @@ from wdsproc.format.storage import limits
 
 _MILLISECOND = Fraction(1, 1000)
 _USUAL_FPS = Fraction(30)
+_FOR_SOUND = "To cut its sound, add `as: audio`"
 
 
 class Shown(NamedTuple):
@@ -33,7 +35,9 @@ class Footage:
         self.has_sound, self.pixel_aspect, self._fps = False, Fraction(1), fps
         self._is_avi, source_fps = False, None
         if not picture_files.is_picture(video.member.head()):
-            with video_files.open_video(video.member.open(), "If it is a recording, add `as: audio`") as stream:
+            with video_files.open_video(video.member.open(), _FOR_SOUND) as stream:
+                if stream.disposition & Disposition.attached_pic:
+                    raise SampleError(f"the file's only picture is its cover. {_FOR_SOUND}")
                 self.has_sound = len(stream.container.streams.audio) > 0
                 self._is_avi = stream.container.format.name == "avi"
                 self.pixel_aspect, source_fps = stream.sample_aspect_ratio or Fraction(1), stream.guessed_rate

@@ -9,6 +9,7 @@ import av
 from av.video.frame import PictureType
 
 from wdsproc.steps.builtin.clips.footage import Footage
+from wdsproc.steps.builtin.clips.packets import add_sound, sound_packets
 from wdsproc.steps.builtin.clips.pictures import Converter
 from wdsproc.steps.builtin.clips.track import Track
 
@@ -39,7 +40,7 @@ class Mp4Writer:
         codec.time_base = self._video.time_base = Fraction(1, self._timescale)
         codec.thread_count = 1  # The bytes would depend on the number of threads.
         if track:
-            self._audio: Any = self._container.add_stream("aac", track.rate, _AAC, layout=track.layout)
+            self._audio = add_sound(self._container, "aac", "fltp", track, _AAC)
             self._audio.bit_rate = _AAC_BITS_PER_SAMPLE * track.rate * track.n_channels
 
     def add(self, frame: av.VideoFrame, end: Fraction) -> None:
@@ -56,10 +57,7 @@ class Mp4Writer:
         if track := self._track:
             first = round(self.start * track.rate)
             samples = track.read(first, max(first + 1, round(end * track.rate)))
-            frame = av.AudioFrame.from_ndarray(samples, "fltp", track.layout)
-            frame.sample_rate, frame.time_base, frame.pts = track.rate, Fraction(1, track.rate), 0
-            self._container.mux(self._audio.encode(frame))
-            self._container.mux(self._audio.encode())
+            self._container.mux(list(sound_packets(self._audio, samples)))
         self._container.close()
         return self._file.getvalue()
 

@@ -2,14 +2,13 @@
 
 import io
 from collections.abc import Iterator
-from fractions import Fraction
 from itertools import chain
-from typing import Any
 
 import av
 import numpy as np
 
 from wdsproc.format.samples.audio import PendingAudio
+from wdsproc.steps.builtin.clips.packets import add_sound, sound_packets
 from wdsproc.steps.builtin.clips.track import Track, in_a_row
 from wdsproc.steps.builtin.clips.windows import Counts, Windows
 from wdsproc.steps.encoder import Result
@@ -37,12 +36,9 @@ def audio_clips(audio: PendingAudio, windows: Windows, counts: Counts) -> Iterat
 
 
 def _flac(samples: np.ndarray, track: Track) -> bytes:
-    integers = np.rint(samples * _FULL_SCALE).clip(-_FULL_SCALE, _FULL_SCALE - 1).T.astype(np.int16, order="C")
-    frame = av.AudioFrame.from_ndarray(integers.reshape(1, -1), "s16", track.layout)
-    frame.sample_rate, frame.time_base, frame.pts = track.rate, Fraction(1, track.rate), 0
+    integers = np.rint(samples * _FULL_SCALE).clip(-_FULL_SCALE, _FULL_SCALE - 1).astype(np.int16)
     file = io.BytesIO()
     with av.open(file, "w", format="flac", container_options=_MUXER) as container:
-        stream: Any = container.add_stream("flac", track.rate, layout=track.layout, format="s16")
-        container.mux(stream.encode(frame))
-        container.mux(stream.encode())
+        stream = add_sound(container, "flac", "s16", track)
+        container.mux(list(sound_packets(stream, integers)))
     return file.getvalue()

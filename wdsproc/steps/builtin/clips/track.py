@@ -19,7 +19,8 @@ class Track:
 
     def __init__(self, first: Block, later: Iterator[Block], rate: int) -> None:
         self.rate, self._later, self._held = rate, later, deque([first])
-        self.start, self._end = first[0], first[0] + first[1].shape[1]
+        self.start = first[0]
+        self._end: int = self.start + first[1].shape[1]
         self.n_channels = len(first[1])
         if self.n_channels > len(_LAYOUTS):
             raise SampleError(
