@@ -18,6 +18,7 @@ unexport RECIPE INPUT OUTPUT SHARDS DEMO
 
 # make shards [RECIPE=job.yaml [INPUT=...] [OUTPUT=...]] [ARGS="--device cpu"]
 # make shards DEMO=diffusion
+# make shards DEMO=speech
 shards: $(READY) $(if $(filter diffusion,$(JOB_DEMO)),$(READY_FOR_DIFFUSION))
 ifneq ($(and $(JOB_DEMO),$(JOB_RECIPE)),)
 	$(error give either DEMO or RECIPE)
@@ -28,8 +29,12 @@ else ifneq ($(JOB_INPUT)$(JOB_OUTPUT),)
 else ifeq ($(JOB_DEMO),diffusion)
 	PYTHONPATH=tools $(BIN)/python -m demo shards --diffusion
 	$(BIN)/wdsproc run shards/demo-diffusion.yaml $(ARGS)
+else ifeq ($(JOB_DEMO),speech)
+	PYTHONPATH=tools $(BIN)/python -m demo shards --speech
+	$(BIN)/wdsproc run shards/demo-speech.yaml $(ARGS)
+	$(BIN)/python tools/load_speech.py
 else ifneq ($(JOB_DEMO),)
-	$(error the only DEMO is diffusion. Plain `make shards` runs all of the others)
+	$(error DEMO is diffusion or speech. Plain `make shards` runs all of the others)
 else
 	PYTHONPATH=tools $(BIN)/python -m demo shards
 	$(BIN)/wdsproc run shards/demo.yaml $(ARGS)

@@ -15,6 +15,8 @@ STEPS = [
     {"use": "text", "model": SIGLIP},
     {"use": "vae", "model": SDXL_VAE, "size": 64},
     {"use": "vae", "model": SD_VAE, "size": 64},
+    {"use": "audio", "model": "openai/whisper-tiny"},
+    {"use": "audio", "model": "kyutai/mimi"},
 ]
 
 if __name__ == "__main__":

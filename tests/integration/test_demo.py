@@ -15,6 +15,7 @@ from PIL import Image, ImageOps
 
 import wdsproc
 from bench.data import photos, short_videos
+from demo import speech
 from helpers import PAGES, ROOT, blocks, cli, write_tar
 
 ON_THE_DEMO = [page for page in PAGES if page.stem != "filtering"]  # That one has test_walk_through.py.
@@ -22,10 +23,12 @@ ON_THE_DEMO = [page for page in PAGES if page.stem != "filtering"]  # That one h
 
 @pytest.fixture(scope="module")
 def checkout(checkout):
-    """`make shards DEMO=diffusion` has run there too."""
+    """The demos `diffusion` and `speech` have run there too, the second on fewer recordings to save time."""
+    speech.write_demo(checkout / "shards", n_recordings=2)
     installed = ["READY=", "READY_FOR_DIFFUSION=", f"BIN={Path(sys.executable).parent}"]
-    command = ["make", "-f", ROOT / "Makefile", "shards", "DEMO=diffusion", *installed]
-    subprocess.run(command, cwd=checkout, check=True, env=os.environ | {"MAKEFLAGS": ""})
+    for demo in ("diffusion", "speech"):
+        command = ["make", "-f", ROOT / "Makefile", "shards", f"DEMO={demo}", *installed]
+        subprocess.run(command, cwd=checkout, check=True, env=os.environ | {"MAKEFLAGS": ""})
     return checkout
 
 
@@ -78,6 +81,18 @@ def test_the_demos_latents_decode_to_its_pictures(checkout):
         errors.append(np.abs(decoded.astype(int) - np.asarray(original)).mean())
         shapes.add(decoded.shape)
     assert np.mean(errors) < 20 and len(shapes) >= 4
+
+
+def test_the_demos_clips_have_features_and_codes_that_decode_to_their_sound(checkout):
+    shards, sound = checkout / "shards/speech", {"field": "clip.flac", "as": "audio", "sample_rate": 24000}
+    clips = wdsproc.ShardDataset(shards, {"sound": sound, "features": "whisper.npy", "codes": "codes.npy"})
+    assert len(clips) > 2
+    for position in range(len(clips)):
+        clip = clips[position]
+        seconds = len(clip["sound"]) / 24000
+        assert abs(len(clip["features"]) - 50 * seconds) < 1.01 and abs(len(clip["codes"]) - 12.5 * seconds) < 1.01
+    decoded = wdsproc.AudioCodec.from_dataset(shards).decode(clip["codes"])
+    assert np.corrcoef(decoded[: len(clip["sound"])], clip["sound"])[0, 1] > 0.7
 
 
 def test_the_example_denoiser_learns(checkout):

@@ -39,5 +39,11 @@ with exit_on_error(), tempfile.TemporaryDirectory(prefix="wdsproc-check-", dir=a
         is_right = diffusion.check_and_measure(material) and is_right
     else:
         print("NOT CHECKED: `vae` and `prompt`, which need diffusers. `make shards DEMO=diffusion` installs it")
+    if find_spec("soxr"):
+        from gpu_check import audio
+
+        is_right = audio.check_and_measure(material) and is_right
+    else:
+        print("NOT CHECKED: `audio`, which needs soxr. `make shards` installs it")
     print(f"{'Passed' if is_right else 'FAILED'} in {time.monotonic() - started:.0f} s.")
 sys.exit(not is_right)

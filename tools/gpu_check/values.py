@@ -58,14 +58,27 @@ def _write_input(material: Material) -> Path:
 
 
 def compare(output: Path, field: str, tolerance: float) -> bool:
-    """Against the same field of the output beside it that the CPU wrote, for as many samples as that has."""
+    found, expected = _beside_the_cpus(output, field)
+    error = np.abs(found - expected).max() / np.abs(expected).max()
+    return _say(f"{output.name}, {field}: {error:.1e}, allowed {tolerance:.0e}", bool(error <= tolerance))
+
+
+def compare_codes(output: Path, field: str, allowed_share: float) -> bool:
+    found, expected = _beside_the_cpus(output, field)
+    share = np.mean(found != expected)
+    return _say(
+        f"{output.name}, {field}: {share:.2%} differ, allowed {allowed_share:.0%}", bool(share <= allowed_share)
+    )
+
+
+def _beside_the_cpus(output: Path, field: str) -> tuple[np.ndarray, np.ndarray]:
+    """With the same field of the output beside it that the CPU wrote, for as many samples as that has."""
     ours, of_cpu = (wdsproc.ShardDataset(folder, {"value": field}) for folder in (output, output.with_name("cpu")))
     found, expected = (
         np.concatenate([dataset[at]["value"].double().numpy().ravel() for at in range(len(of_cpu))])
         for dataset in (ours, of_cpu)
     )
-    error = np.abs(found - expected).max() / np.abs(expected).max()
-    return _say(f"{output.name}, {field}: {error:.1e}, allowed {tolerance:.0e}", bool(error <= tolerance))
+    return found, expected
 
 
 def _say(what: str, is_right: bool) -> bool:

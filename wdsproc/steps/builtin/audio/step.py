@@ -75,7 +75,8 @@ class AudioStep(PretrainedStep):
 
         checkpoint = Checkpoint(self.model, self.revision, device, str(self.precision), self.compile)
         if self.codebooks:
-            return {"mimi": Mimi, "encodec": Encodec, "dac": Dac}[self._family](checkpoint, self.codebooks)
+            codecs: dict[str, type[Mimi | Encodec | Dac]] = {"mimi": Mimi, "encodec": Encodec, "dac": Dac}
+            return codecs[self._family](checkpoint, self.codebooks)
         return (Whisper if self._family == "whisper" else Wav2Vec2)(checkpoint, self.layer)
 
     def _read_config(self) -> dict[str, Any]:
