@@ -113,15 +113,16 @@ class Lookup:
                     return False
         return True
 
-    def _search(self, item: Item, step: str, digest: bytes) -> Iterator[list[Entry]]:
-        """What each index has, from the nearest on."""
-        yield self.own.find(step, digest)
+    def _indexes(self, item: Item) -> Iterator[ResultIndex]:
+        """From the nearest on. The later ones are built only when they are reached."""
+        yield self.own
         if item.may_have_moved:
-            yield self._outdated.find(step, digest)
-        yield self._others.find(step, digest)
+            yield self._outdated
+        yield self._others
 
     def _find(self, item: Item, step: str, digest: bytes) -> list[Entry]:
-        for entries in self._search(item, step, digest):
+        for index in self._indexes(item):
+            entries = index.find(step, digest)
             if self._task.earlier.retry_rejected:
                 entries = [entry for entry in entries if entry.details.verdict != "rejected"]
             if entries:
@@ -164,8 +165,9 @@ class Lookup:
         others = {}
         for at, item in enumerate(items):
             if found[at] and not taken[at]:
-                everywhere = self._search(item, step.name, item.digests[step.name])
-                others[at] = [entry for entries in everywhere for entry in entries if entry not in found[at]]
+                # After a kill, a table may describe a shard that was never published.
+                digest, everywhere = item.digests[step.name], (self.own, self._outdated, self._others)
+                others[at] = [it for index in everywhere for it in index.find(step.name, digest) if it not in found[at]]
         self._fetch_into(taken, others, step)
         return taken
 
