@@ -9,6 +9,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from helpers import counting, encoded, npy, picture, write_tar
+from media import audio_file, tones
 from wdsproc.viewer.report.page import write_report
 
 NASTY = '</script><script>window.ran = true</script><img src="x" onerror="window.ran = true">'
@@ -75,3 +76,26 @@ def test_a_click_shows_its_sample_and_text_stays_text(browser, job):
         assert "flat.npy: constant" in page.inner_text("header") and "<b>29" in page.inner_text("#rejected")
     with opened(browser, job.out, job.folder / "few.html", most_samples=10, seed=3) as page:
         assert "a random sample of 10, from 1 of 1 shard, with seed 3" in page.inner_text("#drawn")
+
+
+def test_sounds_play_one_at_a_time_in_the_gallery_and_on_the_map(browser, job):
+    """Browsers play neither AIFF nor ALAC, and a page cannot hold long recordings."""
+    files = {
+        "wav": audio_file(tones(32000, channels=2)),
+        "aiff": audio_file(tones(16000 * 100), "aiff", "pcm_s16be"),
+        "m4a": audio_file(tones(48000), "mp4", "alac"),
+    }
+    vectors, members = np.random.default_rng(0).normal(size=(3, 32)) * [[1], [50], [1]], {}
+    for number, (field, data) in enumerate(files.items()):
+        members |= {f"{number}.{field}": data, f"{number}.emb.npy": npy(vectors[number])}
+    write_tar(job.raw / "s.tar", members)
+    with opened(browser, job.raw, job.folder / "report.html") as page:
+        assert click_outermost_point(page) == 1
+        expect(page.locator("#chosen")).to_contain_text("aiff: only the first 10 s")
+        expect(page.locator(".gallery")).to_contain_text("aiff: only the first 30 s")
+        players = page.locator("audio").all()
+        for player, seconds in zip(players, (2, 30, 3, 10), strict=True):
+            player.evaluate("(it) => it.play().then(() => new Promise((done) => { it.ontimeupdate = done; }))")
+            assert player.evaluate("(it) => it.duration") == pytest.approx(seconds, abs=0.1)
+            assert [it.evaluate("(it) => !it.paused") for it in players] == [it is player for it in players]
+        assert not page.locator(".warning").count()

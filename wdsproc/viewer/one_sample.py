@@ -7,22 +7,27 @@ from typing import Any
 import numpy as np
 
 from wdsproc import terminal
-from wdsproc.errors import SampleError
+from wdsproc.errors import SampleError, UsageError
 from wdsproc.format.dataset.discovery import ShardLocation
 from wdsproc.format.samples.images import PendingPixels
+from wdsproc.format.samples.member import StoredMember
 from wdsproc.format.samples.sample import Sample
 from wdsproc.format.samples.selectors import Selector, group_fields
 from wdsproc.viewer.peek import spec_of
+from wdsproc.viewer.recordings import facts_of, in_words, recordings_in
 
 _FIRST_VALUES, _WIDEST = 6, 400
 
 
 def describe_sample(sample: Sample, location: ShardLocation) -> dict[str, Any]:
     """Plain JSON values. Of an array, only the first values and the range."""
-    fields = {}
+    fields, recordings = {}, recordings_in(sample)
     for name in group_fields(sample.fields):
         selector = Selector.of_field(name)
         size = sum(sample.sizes[position] for position in selector.positions(sample.fields))
+        if name in recordings:
+            fields[name] = {"dtype": "bytes", "shape": None, "size": size} | _recording(name, recordings[name])
+            continue
         try:
             value = selector.fetch(sample)
         except SampleError as error:
@@ -41,6 +46,13 @@ def sample_lines(found: dict[str, Any]) -> Iterator[str]:
     yield from terminal.table([("field", "dtype", "shape", "size", "value"), *rows])
 
 
+def _recording(field: str, member: StoredMember) -> dict[str, Any]:
+    try:
+        return {"recording": facts_of(field, member)}
+    except (SampleError, UsageError) as error:  # The second is a missing extra.
+        return {"error": str(error)}
+
+
 def _content(value: Any) -> dict[str, Any]:
     if isinstance(value, PendingPixels | bytes):
         return {}
@@ -57,6 +69,8 @@ def _plain(value: Any) -> Any:
 
 
 def _summary(field: dict[str, Any]) -> str:
+    if "recording" in field:
+        return in_words(field["recording"])
     if "first" in field:
         low, high, *first = (
             f"{it:.4g}" if isinstance(it, float) else str(it) for it in (field["min"], field["max"], *field["first"])

@@ -1,20 +1,22 @@
 """Learn what a dataset's fields are from its first samples."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from wdsproc.errors import SampleError
+from wdsproc.errors import SampleError, UsageError
 from wdsproc.format.dataset.discovery import ShardLocation
 from wdsproc.format.dataset.info import FieldSpec, add_specs
 from wdsproc.format.dataset.shard import OpenShard, error_context
 from wdsproc.format.samples import codecs
 from wdsproc.format.samples.images import PendingPixels
 from wdsproc.format.samples.selectors import Selector, group_fields
+from wdsproc.viewer.recordings import Facts, facts_of, recordings_in
 
 _MOST_BYTES, _FIRST_BYTES = 16 << 20, 4 << 20
 _MOST_SHARDS = 64
@@ -30,6 +32,20 @@ class Peek:
     sizes: Counter[str] = field(default_factory=Counter)  # Bytes in the decoded samples.
     n_decoded: int = 0
     counts: list[int] = field(default_factory=list)  # Of the shards that were read to their end.
+    recordings: dict[str, list[Facts]] = field(default_factory=dict)  # Of each audio or video file that can be read.
+
+    def declarations(self, declared: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+        """What `dataset_info.json` declares counts for more than these few samples, unless it says only "bytes"."""
+        found = {name: spec.declaration(self.n_decoded) for name, spec in self.specs.items()}
+        for name, spec in declared.items():
+            (group,) = group_fields([name])
+            if spec["dtype"] != "bytes" or group not in found:
+                found[group] = spec
+            elif group == name:
+                found[name] = spec | {key: found[name][key] for key in ("dtype", "shape")}
+        for name, recordings in self.recordings.items():
+            found[name] = found[name] | {"recording": _ranges(recordings)}
+        return found
 
 
 def peek(shards: Sequence[ShardLocation], count: bool = False) -> Peek:
@@ -41,12 +57,17 @@ def peek(shards: Sequence[ShardLocation], count: bool = False) -> Peek:
             selectors = {text: Selector.of_field(text) for text in group_fields(index.fields)}
             for sample in islice(shard.samples(index), _SAMPLES_DECODED - found.n_decoded):
                 found.n_decoded += 1
+                recordings = recordings_in(sample)
+                for name, member in recordings.items():
+                    with suppress(SampleError, UsageError):  # The second is a missing extra.
+                        facts = facts_of(name, member)
+                        found.recordings.setdefault(name, []).append(facts)
                 for text, selector in selectors.items():
                     if not (positions := selector.positions(sample.fields)):
                         continue
                     found.sizes[text] += sum(sample.sizes[position] for position in positions)
                     try:
-                        value = b"" if codecs.needs_torch(text) else selector.fetch(sample)
+                        value = b"" if text in recordings or codecs.needs_torch(text) else selector.fetch(sample)
                     except SampleError:
                         value = b""
                     add_specs(found.specs, {text: spec_of(text, value)})
@@ -68,3 +89,12 @@ def spec_of(field: str, value: Any) -> FieldSpec:
     if codecs.extension(field) in ("json", "jsn") and not isinstance(value, bytes):
         return FieldSpec("json", None)
     return FieldSpec(type(value).__name__, None)
+
+
+def _ranges(recordings: list[Facts]) -> dict[str, list[float]]:
+    """The lowest and the highest value of each fact."""
+    values: dict[str, list[float]] = {}
+    for facts in recordings:
+        for name, value in facts.items():
+            values.setdefault(name, []).append(value)
+    return {name: [min(found), max(found)] for name, found in values.items()}

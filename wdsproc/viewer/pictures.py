@@ -21,6 +21,7 @@ from wdsproc.models import motion
 from wdsproc.steps.contents import MOTION_LATENTS, PICTURE_LATENTS, steps_that_wrote
 from wdsproc.terminal import warn
 from wdsproc.viewer.reconstruction import Reconstructor
+from wdsproc.viewer.recordings import is_sound_only, recordings_in
 from wdsproc.viewer.skeleton import draw_motion
 
 if TYPE_CHECKING:
@@ -62,6 +63,7 @@ class PreviewRenderer:
             frames = [_side_by_side({label: clip[time] for label, clip in clips.items()}, side) for time in times]
             yield Film(self._reconstructor.field, frames, self._fps / stride)
             shown = self._reconstructor.source_fields(sample)
+        recordings = recordings_in(sample)
         for field in sorted(
             group_fields(tuple(field for field in sample.fields if field not in shown)),
             key=lambda field: codecs.extension(field) in images.EXTENSIONS and "*" not in field,
@@ -72,6 +74,8 @@ class PreviewRenderer:
                 times, stride = _thinned(len(positions), most_frames)
                 pixels = (selector.read(sample.pick([positions[time]])) for time in times)
                 yield _film(field, (it.reshape(it.shape[-3:]) for it in pixels), side, self._fps / stride)
+            elif field in recordings and is_sound_only(field, recordings[field]):
+                continue
             elif kind in video.EXTENSIONS:
                 stride = min(3, max(1, _VIDEO_FRAMES // most_frames))
                 decoded = video_files.video_frames(io.BytesIO(selector.read(sample)))

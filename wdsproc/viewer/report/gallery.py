@@ -15,17 +15,19 @@ from wdsproc.format.samples.selectors import Selector
 from wdsproc.steps.contents import ACTION_TOKENS, steps_that_wrote
 from wdsproc.viewer.pictures import PreviewRenderer
 from wdsproc.viewer.report.sampling import data_address
+from wdsproc.viewer.report.sounds import sounds_for_card
 
 _CARDS, _FILMS_PER_CARD, _MOST_FRAMES, _SIDE = 12, 2, 48, 200
+_SOUNDS_PER_CARD = 3
 _MOST_DIMENSIONS, _CURVE_POINTS = 8, 200
 
 
 def cards(samples: Sequence[Sample], info: Info, renderer: PreviewRenderer) -> Iterator[dict[str, Any]]:
-    """Each names its sample's number, and has its films and its actions."""
+    """Each names its sample's number, and has its films, its sounds and its actions."""
     actions = next((_Actions(name, entry) for name, entry in steps_that_wrote(info, ACTION_TOKENS).items()), None)
     for number in np.linspace(0, len(samples) - 1, min(_CARDS, len(samples))).round().astype(int).tolist():
         (sample,) = fetch_together([samples[number]])
-        card: dict[str, Any] = {"sample": number, "films": [], "actions": None, "problem": None}
+        card: dict[str, Any] = {"sample": number, "films": [], "sounds": [], "actions": None, "problem": None}
         try:
             films = islice(renderer.films(sample, _MOST_FRAMES, _SIDE), _FILMS_PER_CARD)
             card["films"] = [
@@ -39,6 +41,11 @@ def cards(samples: Sequence[Sample], info: Info, renderer: PreviewRenderer) -> I
             card["actions"] = actions and actions.curves(sample)
         except (SampleError, UsageError) as error:
             card["problem"] = str(error)
+        try:
+            for sound in islice(sounds_for_card(sample), _SOUNDS_PER_CARD):
+                card["sounds"].append(sound)
+        except (SampleError, UsageError) as error:
+            card["problem"] = card["problem"] or str(error)
         yield card
 
 

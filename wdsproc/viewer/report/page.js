@@ -45,6 +45,11 @@ function show(number) {
   if (!panel) return;
   panel.replaceChildren();
   if (sample.picture) Object.assign(element(panel, "img"), { src: sample.picture, alt: sample.key });
+  const sound = data.sounds[number];
+  if (sound) {
+    Object.assign(element(panel, "audio"), { src: sound.address, controls: true, ariaLabel: `${sound.field} of ${sample.key}` });
+    element(panel, "p", sound.note).className = "note";
+  }
   element(panel, "h3", sample.key);
   for (const caption of sample.captions) element(panel, "p", caption);
   const list = element(panel, "dl");
@@ -79,6 +84,11 @@ function drawColoured() {
 
 drawColoured();
 selector?.addEventListener("change", drawColoured);
+
+// One sound plays at a time. The event does not bubble, so it is caught on its way down.
+document.addEventListener("play", (event) => {
+  for (const player of document.querySelectorAll("audio")) if (player !== event.target) player.pause();
+}, true);
 
 let kept = data.maps[0]?.samples[0];
 show(kept);

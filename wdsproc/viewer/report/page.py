@@ -19,9 +19,11 @@ from wdsproc.steps.contents import PICTURE_LATENTS, steps_that_wrote
 from wdsproc.version import __version__
 from wdsproc.viewer.overview import maker_of, overview
 from wdsproc.viewer.pictures import PreviewRenderer
+from wdsproc.viewer.recordings import in_words
 from wdsproc.viewer.report.embeddings import maps_and_warnings
 from wdsproc.viewer.report.gallery import cards
 from wdsproc.viewer.report.sampling import SampleSummary, draw_samples, summarise_sample
+from wdsproc.viewer.report.sounds import sounds_for_map
 
 _MOST_REJECTED, _MOST_COLOURS = 200, 12
 
@@ -49,6 +51,7 @@ def write_report(shards: Addresses, path: Path, most_samples: int = 500, seed: i
         ],
         "cards": list(cards([sample for sample, _ in drawn], dataset.info, renderer)),
         "maps": maps,
+        "sounds": sounds_for_map([sample for sample, _ in drawn]) if maps else [],
         "colourings": _colourings(summaries),
         "rewards": list(dict.fromkeys(name for it in summaries for name in it.rewards)),
         "histograms": _histograms(summaries),
@@ -59,6 +62,7 @@ def write_report(shards: Addresses, path: Path, most_samples: int = 500, seed: i
     environment.filters |= {
         "size": terminal.size,
         "shape": terminal.shape,
+        "in_words": in_words,
         "tally": terminal.tally,
         "counted": terminal.count,
     }

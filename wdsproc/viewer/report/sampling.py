@@ -20,6 +20,7 @@ from wdsproc.format.samples.sample import Sample
 from wdsproc.format.samples.selectors import Selector, group_fields
 from wdsproc.steps.contents import PICTURE_LATENTS, PROMPT_STATES, contents_of
 from wdsproc.viewer.pictures import Film, PreviewRenderer, is_motion
+from wdsproc.viewer.recordings import facts_of, is_sound_only, recordings_in
 
 _INDEXED_SHARDS, _SCANNED_SHARDS = 64, 8  # A shard without an index must be read whole.
 _NARROWEST_EMBEDDING = 16  # In a field that no built-in step wrote.
@@ -61,6 +62,12 @@ def summarise_sample(sample: Sample, stem: str, info: Info, renderer: PreviewRen
         try:
             _look_at(found, sample, name, step_of_field(info, name))
         except SampleError as error:
+            found.problems.append(str(error))
+    for name, member in recordings_in(sample).items():
+        try:
+            if is_sound_only(name, member) and (seconds := facts_of(name, member).get("seconds")):
+                found.lengths[f"seconds in {name}"] = round(seconds)
+        except (SampleError, UsageError) as error:
             found.problems.append(str(error))
     try:
         film = next(renderer.films(sample, most_frames=1, side=160), None)
