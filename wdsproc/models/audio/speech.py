@@ -30,7 +30,9 @@ class Whisper(AudioModel):
         self.windowing = Windowing(2 * self._mel_hop, encoder.config.max_source_positions)
 
     def encode(self, sounds: Sequence[torch.Tensor], windows: Sequence[Window]) -> Sequence[torch.Tensor]:
-        padded = sounds[0].new_zeros(len(sounds), self.windowing.n_frames * self.windowing.hop)
+        # The spectrum of the silence after this is known, so it is not computed.
+        n_samples = min(max(map(len, sounds)) + 2 * len(self._hann), self.windowing.n_frames * self.windowing.hop)
+        padded = sounds[0].new_zeros(len(sounds), n_samples)
         for row, sound in zip(padded, sounds, strict=True):
             row[: len(sound)] = sound
         return list(self._encoder(self._log_mel(padded).to(self._dtype)).last_hidden_state)
@@ -39,7 +41,8 @@ class Whisper(AudioModel):
         """transformers' extractor does the same, but it waits for the device to hand back a NumPy array."""
         spectrum = torch.stft(sounds, len(self._hann), self._mel_hop, window=self._hann, return_complex=True)[..., :-1]
         power = spectrum.real.square() + spectrum.imag.square()
-        levels = (self._mel_filters @ power).clamp(min=1e-10).log10()
+        n_silent = 2 * self.windowing.n_frames - power.shape[2]
+        levels = torch.nn.functional.pad(self._mel_filters @ power, (0, n_silent)).clamp(min=1e-10).log10()
         return (levels.maximum(levels.amax(dim=(1, 2), keepdim=True) - 8) + 4) / 4
 
 
