@@ -14,32 +14,32 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from bench.data import _draw_photo, write_samples
-from bench.harness import core_counts, rate, report, report_ratio, take_turns
+from bench.harness import compare, core_counts, rate, report
 
 _SHORT_SIDE, _QUALITY = 256, 95
-_N_SAMPLES, _N_DISTINCT, _N_SHARDS = 2800, 100, 4
+_N_DISTINCT, _N_SHARDS = 100, 4
 
 
 def main(folder: Path) -> None:
+    """Both sides decode PNG with Pillow, and a few large PNGs take as long as all the JPEGs. So they get a row."""
     photos = list(untidy_photos())
-    shards = write_samples(folder / "raw", islice(cycle(photos), _N_SAMPLES), _N_SAMPLES // _N_SHARDS)
-    sides = {
-        "resize": partial(our_rate, shards, folder / "resize", False),
-        "Pillow": partial(script_rate, shards, folder / "Pillow", False),
-        "fast": partial(our_rate, shards, folder / "fast", True),
-        "draft": partial(script_rate, shards, folder / "draft", True),
-    }
-    n_cores = core_counts()[-1]
-    rates = dict(zip(sides, take_turns([(n_cores, side) for side in sides.values()]), strict=True))
-    cores = f"{n_cores} core{'s' * (n_cores > 1)}"
-    report_ratio(f"against Pillow, {cores}", rates["resize"], rates["Pillow"], 2)
-    report_ratio(f"`fast` against Pillow's draft mode, {cores}", rates["fast"], rates["draft"], None)
+    jpegs = [photo for photo in photos if "jpg" in photo]
+    _compare(folder / "jpegs", "JPEGs", jpegs, n_samples=1920, takes_short_cuts=False, target=2)
+    _compare(folder / "mixed", "with 4% PNGs", photos, n_samples=600, takes_short_cuts=False, target=2)
+    _compare(folder / "fast", "JPEGs, `fast` against draft mode", jpegs, 960, takes_short_cuts=True, target=None)
 
+
+def _compare(
+    folder: Path, title: str, photos: list[dict], n_samples: int, takes_short_cuts: bool, target: float | None
+) -> None:
+    shards = write_samples(folder / "raw", islice(cycle(photos), n_samples), n_samples // _N_SHARDS)
+    ours = partial(our_rate, shards, folder / "ours", takes_short_cuts)
+    compare(title, core_counts()[-1], ours, partial(script_rate, shards, folder / "script", takes_short_cuts), target)
     ideals = [np.asarray(_shrunk(_open(photo), takes_short_cuts=False)) for photo in photos]
-    psnr = {name: _psnr(folder / name, ideals) for name in sides}
-    for ours, theirs in (("resize", "Pillow"), ("fast", "draft")):
-        figures = f"{psnr[ours]:.2f} dB against {psnr[theirs]:.2f} dB"
-        report(f"PSNR of {ours} against {theirs}", figures, "at most 0.1 dB less", psnr[ours] >= psnr[theirs] - 0.1)
+    our_psnr, their_psnr = (_psnr(folder / side, ideals) for side in ("ours", "script"))
+    figures = f"{our_psnr:.2f} dB against {their_psnr:.2f} dB"
+    report(f"{title}, PSNR", figures, "at most 0.1 dB less", our_psnr >= their_psnr - 0.1)
+    shutil.rmtree(folder)
 
 
 def untidy_photos() -> Iterator[dict[str, bytes]]:
