@@ -196,3 +196,15 @@ def test_a_result_too_large_for_memory_and_a_field_that_is_no_picture(monkeypatc
     monkeypatch.setattr(limits.SEQUENCE_BYTES, "value", 3000)
     long, text = encoder.prepare([[np.stack(panning(12))], ["a caption"]])
     assert "WDSPROC_MAX_SEQUENCE_BYTES" in str(long) and "not images" in str(text)
+
+
+def test_the_same_recipe_can_read_the_results_and_store_them_under_the_originals_names(job):
+    write_tar(job.raw / "s.tar", {f"a.f_{number}.jpg": encoded(picture(number)) for number in range(3)})
+    job.code("def shape(batch): return [frames.shape for frames in batch]")
+    steps = {
+        "small": {"use": "resize", "from": "f_*.jpg", "size": 12},
+        "new": {"use": "steps.py:shape", "from": "small_*.jpg"},
+    }
+    job.write(steps, keep=["*", "!f_*.jpg"], rename={"small_*.jpg": "f_*.jpg"}).run()
+    assert job.arrays()["a"].tolist() == [3, 12, 16, 3]
+    assert list(job.members()) == ["a.f_0000.jpg", "a.f_0001.jpg", "a.f_0002.jpg", "a.new.npy"]
