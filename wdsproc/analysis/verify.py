@@ -161,7 +161,8 @@ def _faults(sample: Sample, fields: list[tuple[Selector, dict[str, Any]]]) -> It
             yield str(error)
             continue
         if isinstance(value, np.ndarray):
-            if spec["dtype"] not in (None, value.dtype.name) or not _fits(value.shape, spec["shape"]):
+            # A file that a step wrote, such as a picture, is declared as bytes whatever it decodes to.
+            if spec["dtype"] not in (None, "bytes", value.dtype.name) or not _fits(value.shape, spec["shape"]):
                 wanted = f"{spec['dtype']} {terminal.shape(spec['shape'])}"
                 yield f"{selector.text} is {value.dtype} {terminal.shape(value.shape)}, not {wanted}"
             if value.dtype.kind in "fc" and not np.isfinite(value).all():

@@ -9,10 +9,12 @@ from wdsproc.format.dataset.dataset import Dataset, find_dataset
 from wdsproc.format.dataset.duplicates import Duplicate, read_duplicates
 from wdsproc.format.dataset.info import DEDUP_KEY, declared, is_ours, is_unfinished
 from wdsproc.format.dataset.output_folder import OutputFolder
+from wdsproc.format.samples.selectors import group_fields
 from wdsproc.format.storage.addresses import Addresses
 from wdsproc.steps.contents import has_unpinned_model, model_named_by
 from wdsproc.terminal import count
 from wdsproc.viewer.peek import peek
+from wdsproc.viewer.recordings import in_words
 
 Overview = dict[str, Any]
 
@@ -21,11 +23,10 @@ def overview(addresses: Addresses, most_rejected: int | None = 20, most_removed:
     """Plain JSON values. `n_samples` is null when only reading every shard could tell."""
     dataset = find_dataset(addresses)
     seen = peek(dataset.shards, count=not all(map(dataset.listing, dataset.shards)))
-    fields = {name: spec.declaration(seen.n_decoded) for name, spec in seen.specs.items()}
+    fields = seen.declarations(declared(dataset.info, "fields"))
     ours = {folder: info for folder, info in dataset.infos.items() if is_ours(info)}
     steps = declared(dataset.info, "steps")
-    fields |= declared(dataset.info, "fields")
-    made_by = {field: {"step": name} for name, step in steps.items() for field in step["fields"]}
+    made_by = {field: {"step": name} for name, step in steps.items() for field in group_fields(step["fields"])}
     unfinished = [folder for folder, info in ours.items() if is_unfinished(info)]
     with_rejects = [OutputFolder(folder) for folder, info in ours.items() if info.get("n_rejected", 1)]
     result: Overview = {
@@ -102,7 +103,8 @@ def maker_of(spec: dict[str, Any], steps: dict[str, Any]) -> str:
 
 
 def _field_row(name: str, spec: dict[str, Any], steps: dict[str, Any]) -> tuple[str, ...]:
-    shape = terminal.shape(spec["shape"]) + (" in some samples" if spec.get("optional") else "")
+    shape = terminal.shape(spec["shape"]) + in_words(spec.get("recording", {}))
+    shape += " in some samples" if spec.get("optional") else ""
     return name, spec["dtype"] or "mixed", shape.strip(), f"{spec['share']:6.1%}", maker_of(spec, steps)
 
 
