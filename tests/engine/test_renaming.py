@@ -91,3 +91,12 @@ def test_an_input_field_named_like_a_users_step_keeps_its_readers_fingerprint(jo
         job.run()
     as_first_release(job.out)
     assert not job.run().workers and job.arrays("b.npy") == {"0001": np.array(7)}
+
+
+def test_a_steps_entry_follows_its_fields_through_a_second_recipe(job):
+    write_numbered(job.raw, [1])
+    job.code("def step(batch): return {'': batch, 'more': batch}")
+    job.write({"a": {"use": "steps.py:step", "from": "x.npy"}}, rename={"a_more.npy": "b.npy"}, output="first").run()
+    job.write({}, input="first", keep=["b.npy"], rename={"b.npy": "c.npy"}).run()
+    entry = job.info()["steps"]["a"]
+    assert (entry["fields"], entry["fields_before_rename"]) == (["c.npy"], ["a_more.npy"])

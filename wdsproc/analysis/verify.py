@@ -150,13 +150,16 @@ def _faults(sample: Sample, fields: list[tuple[Selector, dict[str, Any]]]) -> It
     if repeated := repeated_field(sample.fields):
         yield f"the field {repeated} occurs twice"
         return
+    positions = {field.lower(): position for position, field in enumerate(sample.fields)}  # There may be thousands.
     for selector, spec in fields:
-        if not selector.positions(sample.fields):
+        position = positions.get(selector.text.lower())
+        member = sample if position is None else sample.pick([position])
+        if position is None and not ("*" in selector.text and selector.positions(sample.fields)):
             if not spec.get("optional"):
                 yield f"{selector.text} is missing"
             continue
         try:
-            value = selector.read(sample)
+            value = selector.read(member)
         except SampleError as error:
             yield str(error)
             continue

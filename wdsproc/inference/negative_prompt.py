@@ -6,6 +6,7 @@ import torch
 from wdsproc.errors import UsageError
 from wdsproc.format.dataset.constant_files import file_of, read_constant_file
 from wdsproc.format.dataset.dataset import Dataset, open_dataset
+from wdsproc.format.dataset.info import written_name
 from wdsproc.format.samples.arrays import decode_npy
 from wdsproc.format.storage.addresses import Addresses
 from wdsproc.format.storage.filesystem import Folder
@@ -22,7 +23,7 @@ def negative_prompt(shards: Addresses, step: str = "prompt") -> dict[str, torch.
     for name, constant in entry["constants"].items():
         array = _read(dataset, file) if (file := file_of(constant)) else np.array(constant)
         stored = array if array.dtype == bool else array.astype(entry["options"]["dtype"])
-        found[f"{step}{name.removeprefix('negative')}.npy"] = torch.from_numpy(stored)
+        found[written_name(entry, f"{step}{name.removeprefix('negative')}.npy")] = torch.from_numpy(stored)
     return found
 
 

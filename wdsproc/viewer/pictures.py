@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from wdsproc.errors import SampleError, UsageError
-from wdsproc.format.dataset.info import Info
+from wdsproc.format.dataset.info import Info, written_name
 from wdsproc.format.samples import codecs, images, video, video_files
 from wdsproc.format.samples.arrays import NPY_HEADER_BYTES, describe_npy
 from wdsproc.format.samples.sample import Sample
@@ -91,7 +91,7 @@ class PreviewRenderer:
     def _motion_film(self, sample: Sample, selector: Selector, most_frames: int, side: int) -> Film:
         clips = {"": selector.read(sample)}
         if most_frames > 1 and self._latents and self._codec:
-            latents = Selector.of_field(f"{self._latents[0]}.npy").read(sample)
+            latents = Selector.of_field(written_name(self._latents[1], f"{self._latents[0]}.npy")).read(sample)
             if len(decoded := self._codec.decode(latents)):
                 clips = {"original": clips[""], "from its latents": decoded}
         if not all(np.isfinite(clip).all() for clip in clips.values()):

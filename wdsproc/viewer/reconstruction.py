@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from wdsproc.errors import UsageError
+from wdsproc.format.dataset.info import written_name
 from wdsproc.format.samples.pending import PendingFrames, decoded
 from wdsproc.format.samples.sample import Sample
 from wdsproc.format.samples.selectors import Selector
@@ -23,7 +24,7 @@ _MOST_PIXELS = 1 << 22
 
 class Reconstructor:
     def __init__(self, name: str, entry: dict[str, Any]) -> None:
-        self.field, self._entry = f"{name}.npy", entry
+        self.field, self._entry = written_name(entry, f"{name}.npy"), entry
         self._pixels_left = _MOST_PIXELS
 
     def clips(self, sample: Sample) -> dict[str, np.ndarray]:

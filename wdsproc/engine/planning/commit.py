@@ -18,6 +18,7 @@ from wdsproc.format.dataset.info import (
     finished_info,
     shard_entry,
     unfinished_info,
+    written_names,
 )
 from wdsproc.format.dataset.output_folder import TABLES
 from wdsproc.format.dataset.records import Record
@@ -128,11 +129,10 @@ def _describe(plan: Plan, records: list[Record]) -> Info:
         return field in recipe.keep and not is_cut(field, plan.steps)
 
     fields = {new_name(name): spec for name, spec in declared(inherited, "fields").items() if is_kept(name)}
-    steps = {
-        name: entry | {"fields": kept}
-        for name, entry in declared(inherited, "steps").items()
-        if (kept := [new_name(field) for field in entry["fields"] if is_kept(field)])
-    }
+    steps = {}
+    for name, entry in declared(inherited, "steps").items():
+        if kept := {first: new_name(field) for first, field in written_names(entry).items() if is_kept(field)}:
+            steps[name] = _with_fields(entry, kept)
     specs: dict[str, FieldSpec] = {}
     for record in records:
         add_specs(specs, record.fields)
@@ -154,17 +154,20 @@ def _describe(plan: Plan, records: list[Record]) -> Info:
 def _describe_step(plan: Plan, position: int, records: list[Record]) -> Info:
     step = plan.steps[position]
     suffixes = dict.fromkeys(suffix for record in records for suffix in record.steps[position].suffixes)
-    fields = [step.name + suffix for suffix in suffixes]
+    fields = {step.name + suffix: plan.recipe.rename.name_of(step.name + suffix) for suffix in suffixes}
     entry = {
         "key": step.fingerprint,
         **step.provenance,
-        "fields": list(map(plan.recipe.rename.name_of, fields)),
+        "fields": [],
         "counts": plan.step_counts(position),
         "constants": (plan.store.read_constants(step.fingerprint) or {}) if suffixes else {},
     }
-    # These two let the file stand in for lost records.
-    if entry["fields"] != fields:
-        entry["fields_before_rename"] = fields
     if any(record.steps[position].add_ons for record in records):
-        entry["joined"] = True
-    return entry
+        entry["joined"] = True  # Then the input's own members do not tell what it read.
+    return _with_fields(entry, fields)
+
+
+def _with_fields(entry: Info, written: dict[str, str]) -> Info:
+    entry = {key: value for key, value in entry.items() if key != "fields_before_rename"}
+    entry["fields"] = list(written.values())
+    return entry if entry["fields"] == list(written) else entry | {"fields_before_rename": list(written)}

@@ -188,6 +188,15 @@ def step_of_field(info: Info, field: str) -> dict[str, Any] | None:
     return next((step for step in steps if field.lower() in map(str.lower, step["fields"])), None)
 
 
+def written_names(entry: Mapping[str, Any]) -> dict[str, str]:
+    """By the name that a step gave each of its fields, the name that the field has in the shards."""
+    return dict(zip(entry.get("fields_before_rename", entry["fields"]), entry["fields"], strict=True))
+
+
+def written_name(entry: Mapping[str, Any], field: str) -> str:
+    return written_names(entry).get(field, field)
+
+
 def steps_selected(info: Info, selector: Selector) -> list[dict[str, Any]]:
     """The entries of the steps whose fields a selector reads."""
     return [step for step in declared(info, "steps").values() if selector.positions(tuple(step["fields"]))]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from wdsproc.format.dataset.info import FORMAT_VERSION, PINS_KEY, RENAME_KEY, Info, declared
+from wdsproc.format.dataset.info import FORMAT_VERSION, PINS_KEY, RENAME_KEY, Info, declared, written_names
 from wdsproc.format.dataset.records import UNKNOWN_SIZE, ClipCounts, FileIdentity, Record, RunState, StepRecord
 
 
@@ -29,7 +29,7 @@ def rebuilt_records(info: Info, inputs: Iterable[Info]) -> dict[str, Record]:
         )
         for name, entry in declared(info, "steps").items()
         if (name, entry["key"]) not in inherited
-        and all(field.startswith(name) for field in _fields(entry))
+        and all(field.startswith(name) for field in written_names(entry))
         and all(field in info["fields"] for field in entry["fields"])
     ]
     records = (
@@ -56,13 +56,8 @@ def rebuilt_records(info: Info, inputs: Iterable[Info]) -> dict[str, Record]:
     return {record.stem: record for record in records}
 
 
-def _fields(entry: Info) -> list[str]:
-    """Under the names that the step gave them."""
-    return list(entry.get("fields_before_rename") or entry["fields"])
-
-
 def _suffixes(name: str, entry: Info) -> list[str]:
-    return [field.removeprefix(name) for field in _fields(entry)]
+    return [field.removeprefix(name) for field in written_names(entry)]
 
 
 def _counted(entry: Info) -> dict[str, int | float]:

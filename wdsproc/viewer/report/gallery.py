@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from wdsproc.errors import SampleError, UsageError
-from wdsproc.format.dataset.info import Info
+from wdsproc.format.dataset.info import Info, written_name
 from wdsproc.format.samples.fetching import fetch_together
 from wdsproc.format.samples.options import Needs
 from wdsproc.format.samples.sample import Sample
@@ -54,7 +54,7 @@ class _Actions:
         from wdsproc.inference.action_codec import ActionCodec
 
         self._codec, self._options = ActionCodec(entry), entry["options"]
-        self._stored = [Selector.of_field(name + suffix) for suffix in (".npy", "_mask.npy")]
+        self._stored = [Selector.of_field(written_name(entry, name + suffix)) for suffix in (".npy", "_mask.npy")]
 
     def curves(self, sample: Sample) -> dict[str, Any]:
         """For each dimension, the actions and what their tokens decode to."""
