@@ -90,10 +90,11 @@ class Progress:
     """A bar with rate and time left on a terminal; elsewhere a plain line now and then."""
 
     def __init__(self, title: str, unit: str = "sample", is_long: bool = False) -> None:
+        """Without a terminal, quick work prints no line at all, unless `is_long` asks for a last one."""
         self._is_long, self._opened = is_long, time.monotonic()
         self._title, self._unit = printable(title), unit
         self._started = self._last_line = time.monotonic()
-        self._status = ""
+        self._status = self._activity = ""
         self._bar = None
         if sys.stderr.isatty():
             from rich import console, progress
@@ -121,6 +122,17 @@ class Progress:
         if self._bar:
             self._bar.update(self._task, completed=fraction, status=self._status)
         elif now - self._last_line >= _SECONDS_BETWEEN_LINES:
+            self._print_line()
+
+    def waiting(self, activity: str, seconds: float) -> None:
+        """Say what has held the work up for so long, in place of the rate."""
+        status = f"{printable(activity)}, {seconds:.0f} s"
+        if self._bar:
+            self._bar.update(self._task, status=status)
+            return
+        is_due = activity != self._activity or time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES
+        if is_due and seconds >= _SECONDS_WORTH_A_LINE:
+            self._activity, self._status = activity, status
             self._print_line()
 
     def _print_line(self) -> None:

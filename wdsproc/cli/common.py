@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 Shards = Annotated[list[str], Argument(help="A folder, files, a glob, a brace pattern, a URL or pipe:COMMAND.")]
 From = Annotated[str, Option("--from", metavar="SELECTOR", help="The field, such as dino.npy.")]
-Seed = Annotated[int, Option(min=0, help="Of the sample that is drawn.")]
+Seed = Annotated[int, Option(min=0, help="The seed with which samples are drawn.")]
 
 
 class _Stopped(BaseException):
@@ -25,7 +25,7 @@ class _Stopped(BaseException):
 
 
 def selector(argument: str) -> "Selector":
-    """The long form is written as in a recipe."""
+    """A selector from the command line. The long form is written as in a recipe, in YAML."""
     import yaml
 
     from wdsproc.format.samples.options import Needs

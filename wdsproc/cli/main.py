@@ -1,9 +1,12 @@
 """The `wdsproc` command."""
 
+from typing import Annotated
+
 import typer
 
 from wdsproc.cli import analyse, convert, export, look, query, run
-from wdsproc.cli.common import exit_on_error
+from wdsproc.cli.common import exit_on_error, show
+from wdsproc.version import __version__
 
 app = typer.Typer(
     help="`make` for training data: attach embeddings, latents and tokens to WebDataset shards.",
@@ -24,6 +27,19 @@ app.command()(look.inspect)
 app.command()(look.verify)
 app.command()(look.search)
 app.command()(query.query)
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        show(f"wdsproc {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

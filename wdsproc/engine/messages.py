@@ -54,17 +54,23 @@ class WantsTask:
 
 @dataclass(frozen=True)
 class Loading:
+    """The worker has begun or ended loading a step's model."""
+
     step: str
     is_done: bool
 
 
 @dataclass(frozen=True)
 class Notice:
+    """Something to tell the user while the run goes on."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class Advanced:
+    """So many of a shard's samples have been written."""
+
     task: int
     done: int
     total: int
@@ -76,11 +82,13 @@ class Finished:
     record: Record
     record_stamp: Stamp
     n_in_shard: int
-    encoded: dict[str, int]  # By step.
+    # These three count samples by step, as in `RunSummary`.
+    encoded: dict[str, int]
+    computed: dict[str, int]
+    reused: dict[str, int]
     seconds: dict[str, float]  # By stage.
     began_at: float
-    reused: dict[str, int]  # By step.
-    computed: dict[str, int]
+    n_threads: int  # The worker's, for decoding.
 
 
 @dataclass(frozen=True)
@@ -91,7 +99,7 @@ class Failed:
 
 @dataclass(frozen=True)
 class Fatal:
-    """No other shard would fare better."""
+    """An error that every other shard would meet too, so the run stops."""
 
     error: WdsprocError
 
@@ -111,5 +119,10 @@ class Gone:
     how: str
 
 
-Event = WantsTask | Loading | Notice | Advanced | Finished | Failed | Fatal | DeviceFailed | Gone
+@dataclass(frozen=True)
+class Tick:
+    """The launcher gives this a few times a second, so that the progress line moves while no worker reports."""
+
+
+Event = WantsTask | Loading | Notice | Advanced | Finished | Failed | Fatal | DeviceFailed | Gone | Tick
 Report = Callable[[Event], None]

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from wdsproc import terminal
+from wdsproc.engine.bottleneck import describe_bottleneck
 from wdsproc.engine.messages import Finished
 from wdsproc.engine.planning.plan import Plan
 from wdsproc.errors import WdsprocError, name_some
@@ -113,10 +114,12 @@ class RunSummary:
     reused: Counter[str] = field(default_factory=Counter)  # Samples for which each step's result was already there.
     computed: Counter[str] = field(default_factory=Counter)  # `encoded`, with the samples that it could not use.
     step_names: list[str] = field(default_factory=list)
+    threads_per_worker: int = 1
 
     def add(self, finished: Finished) -> None:
         self.work_began_at = min(self.work_began_at or finished.began_at, finished.began_at)
         self.encoded.update(finished.encoded)
+        self.threads_per_worker = finished.n_threads
         self.reused.update(finished.reused)
         self.computed.update(finished.computed)
         for stage, seconds in finished.seconds.items():
@@ -151,18 +154,22 @@ class RunSummary:
         if not self.workers:
             return "\n".join([*lines, "Nothing to do."])
         if self.step_names:
-            results = (
-                (name, f"{self.reused[name]:,} reused, {self.computed[name]:,} computed") for name in self.step_names
-            )
-            lines += ["Results in this run:", *terminal.table(results)]
+            rows = ((it, f"{self.reused[it]:,} reused, {self.computed[it]:,} computed") for it in self.step_names)
+            lines += ["Results in this run:", *terminal.table(rows)]
         devices = ", ".join(dict.fromkeys(self.workers))
         lines.append(f"Took {terminal.duration(self.seconds)} with {count(len(self.workers), 'worker')} on {devices}.")
         if self.stage_seconds:
-            lines.append("Time per stage (they overlap, and the waits are the encoders'):")
+            n_threads = self.threads_per_worker * len(self.workers)
+            lines.append(describe_bottleneck(self.stage_seconds, self.seconds, len(self.workers), n_threads))
+        return "\n".join(lines)
+
+    def timings(self) -> str:
+        """The table that `--timings` prints."""
         stages = sorted(self.stage_seconds, key=lambda stage: _STAGE_ORDER.index(stage.split()[0]))
         encoded = {f"encode {name}": count(number, "sample") for name, number in self.encoded.items()}
         rows = ((stage, terminal.duration(self.stage_seconds[stage]), encoded.get(stage, "")) for stage in stages)
-        return "\n".join(lines + terminal.table(rows))
+        title = "Time in each stage, summed over workers and threads. The stages overlap, and the steps do the waiting:"
+        return "\n".join([title, *terminal.table(rows)])
 
 
 class RunFailed(WdsprocError):

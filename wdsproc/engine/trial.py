@@ -10,11 +10,12 @@ from wdsproc import terminal
 from wdsproc.engine.launch.devices import Devices
 from wdsproc.engine.launch.launcher import Launcher
 from wdsproc.engine.launch.local_pool import LocalPool
-from wdsproc.engine.messages import Failed, Finished, Notice, Task
+from wdsproc.engine.messages import Failed, Finished, Task
 from wdsproc.engine.recipe.fingerprints import ResolvedStep
 from wdsproc.engine.recipe.inputs import Input
 from wdsproc.engine.recipe.recipe import Recipe
 from wdsproc.engine.summary import sample_counts
+from wdsproc.engine.tracker import Tracker
 from wdsproc.errors import WdsprocError
 from wdsproc.format.dataset.dataset import Dataset
 from wdsproc.format.dataset.discovery import ShardLocation
@@ -22,7 +23,7 @@ from wdsproc.format.dataset.info import FieldSpec, add_specs
 from wdsproc.format.dataset.output_folder import OutputFolder
 from wdsproc.format.dataset.records import ClipCounts
 from wdsproc.format.tar.write import END_MARKER
-from wdsproc.terminal import count
+from wdsproc.terminal import Progress, count
 
 
 @dataclass
@@ -75,7 +76,7 @@ def try_recipe(
             if not wanted:
                 break
             options = recipe.keep, recipe.max_rejects, add_ons[number], recipe.rename
-            task = Task(number, shard, store, steps, *options, first=wanted)
+            task = Task(0, shard, store, steps, *options, first=wanted)
             finished = _run_one(launcher, task)
             record = finished.record
             trial.n_in += record.n_in
@@ -101,13 +102,15 @@ def try_recipe(
 
 
 def _run_one(launcher: Launcher, task: Task) -> Finished:
-    for event in launcher.run([task]):
-        if isinstance(event, Notice):
-            terminal.warn(event.text)
-        elif isinstance(event, Failed):
-            raise WdsprocError(f"{task.location}: {event.message}")
-        elif isinstance(event, Finished):
-            finished = event
+    with Progress("trying") as progress:
+        tracker = Tracker([task], progress)
+        for event in launcher.run([task]):
+            if isinstance(event, Failed):
+                raise WdsprocError(f"{task.location}: {event.message}")
+            if isinstance(event, Finished):
+                finished = event
+            else:
+                tracker.see(event)
     return finished
 
 

@@ -9,7 +9,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
-from wdsproc.engine.messages import DeviceFailed, Event, Failed, Fatal, Finished, Gone, Loading, Notice, Task, WantsTask
+from wdsproc.engine.messages import (
+    DeviceFailed,
+    Event,
+    Failed,
+    Fatal,
+    Finished,
+    Gone,
+    Loading,
+    Notice,
+    Task,
+    Tick,
+    WantsTask,
+)
 from wdsproc.errors import WdsprocError
 
 ATTEMPTS = 3
@@ -21,7 +33,7 @@ _SECONDS_OF_PATIENCE = 30.0
 class Worker(Protocol):
     @property
     def is_ready(self) -> bool:
-        """False while it waits for a place to run."""
+        """Whether it has started. On Ray, it may first have to wait for a node with room."""
 
     def send(self, task: Task | None) -> None:
         """None asks it to exit."""
@@ -40,15 +52,17 @@ class Pool(Protocol):
     def start(self, position: int) -> Worker: ...
 
     def wait(self, workers: Sequence[Any], seconds: float) -> None:
-        """Until one of them has something to report."""
+        """Wait until one of them has something to report, or for so long at most."""
 
 
 @dataclass
 class _Busy:
+    """A worker, and the shards that it has been given."""
+
     worker: Worker
     tasks: dict[int, Task] = field(default_factory=dict)
     wants_task: bool = False
-    since: float | None = None  # On its oldest task. None while it loads a model.
+    since: float | None = None  # When it began its oldest task, for the timeout. None while it loads a model.
 
 
 class Launcher:
@@ -68,8 +82,9 @@ class Launcher:
                 last_at_work = time.monotonic()
             elif time.monotonic() - last_at_work > _SECONDS_OF_PATIENCE:
                 last_at_work = float("inf")
-                yield Notice("waiting for the cluster to have room for a worker")
+                yield Notice("waiting for the cluster to have room for a worker. `ray status` shows what is in use")
             self._pool.wait([busy.worker for busy in self._workers.values()], _TICK)
+            yield Tick()
             for position, busy in list(self._workers.items()):
                 for event in busy.worker.receive():
                     if isinstance(event, Gone):
@@ -112,7 +127,8 @@ class Launcher:
             busy.since = time.monotonic() if event.is_done else None
         elif isinstance(event, Finished | Failed):
             del busy.tasks[event.task]
-            busy.since = busy.since and time.monotonic()
+            if busy.since is not None:
+                busy.since = time.monotonic()
 
     def _is_overdue(self, busy: _Busy) -> bool:
         if self._timeout is None or busy.since is None or not busy.tasks:
@@ -120,7 +136,7 @@ class Launcher:
         return time.monotonic() - busy.since > self._timeout
 
     def _retry(self, position: int, reason: str, culprit: int | None = None) -> Iterator[Event]:
-        """The reason is put down to the worker's oldest task, unless the task that met it is known."""
+        """End a failed worker, and queue its shards again. Messages name the `culprit`, or else its oldest shard."""
         busy = self._workers.pop(position)
         busy.worker.end()
         if not busy.worker.is_ready:

@@ -113,7 +113,7 @@ class _Pipeline:
 
     def _publish(self) -> None:
         while output := self._written.get():
-            self._report(_published(output))
+            self._report(_published(output, self._threads.count))
             del output  # It holds the shard's indexes, and the next one may be long in coming.
         self._threads.device.stop()
 
@@ -126,7 +126,7 @@ def _pass_to_writer(finished: Queue[Chunk | None], chunk: Chunk | None) -> None:
         finished.put(chunk)
 
 
-def _published(output: ShardOutput) -> Finished | Failed:
+def _published(output: ShardOutput, n_threads: int) -> Finished | Failed:
     work, tally = output.work, output.work.tally
     if not tally.error:
         with tally.working("publish"):
@@ -136,6 +136,15 @@ def _published(output: ShardOutput) -> Finished | Failed:
         work.opened.close()
     if tally.error:
         return Failed(work.task.number, tally.error)
-    n_in_shard, encoded, seconds = len(work.input.index), dict(tally.computed - tally.unusable), dict(tally.seconds)
-    results = dict(+tally.reused), dict(tally.computed)
-    return Finished(work.task.number, record, stamp, n_in_shard, encoded, seconds, tally.began_at, *results)
+    return Finished(
+        task=work.task.number,
+        record=record,
+        record_stamp=stamp,
+        n_in_shard=len(work.input.index),
+        encoded=dict(tally.computed - tally.unusable),
+        computed=dict(tally.computed),
+        reused={step: count for step, count in tally.reused.items() if count},
+        seconds=dict(tally.seconds),
+        began_at=tally.began_at,
+        n_threads=n_threads,
+    )
