@@ -7,8 +7,9 @@ from wdsproc.errors import UsageError, name_some
 from wdsproc.format.dataset.dataset import Dataset
 from wdsproc.format.dataset.discovery import ShardLocation
 from wdsproc.format.dataset.duplicates import read_duplicates
+from wdsproc.format.dataset.indexes import ShardOpener, index_of
 from wdsproc.format.dataset.output_folder import OutputFolder
-from wdsproc.format.dataset.shard import OpenShard, error_context, source_of
+from wdsproc.format.dataset.shard import OpenShard, error_context
 from wdsproc.format.samples.sample import Sample
 from wdsproc.format.storage.byte_sources import Source
 from wdsproc.format.tar.index import ShardIndex
@@ -16,12 +17,12 @@ from wdsproc.terminal import Progress, warn
 
 
 def open_shards(dataset: Dataset, title: str, scratch: Path | None = None) -> Iterator[tuple[OpenShard, ShardIndex]]:
-    """In stored order, with progress. A shard stays open only until the next one begins."""
+    """Yield each shard and its index in stored order, showing progress. Each is closed when the next begins."""
     done = 0
     with Progress(title) as progress:
         for number, location in enumerate(dataset.shards):
             with error_context(location), OpenShard(location, scratch) as shard:
-                index = _stored_index(dataset, location, shard.source) or shard.scan()
+                index = index_of(shard, _listed_digest(dataset, location))
                 yield shard, index
                 shard.check_unchanged()
             done += len(index)
@@ -31,7 +32,7 @@ def open_shards(dataset: Dataset, title: str, scratch: Path | None = None) -> It
 def read_shards(
     dataset: Dataset, title: str, scratch: Path | None = None
 ) -> Iterator[tuple[Iterator[Sample], ShardLocation]]:
-    """A sample can be read only until the next shard begins."""
+    """Yield each shard's samples and its location. A sample can be read only until the next shard begins."""
     for shard, index in open_shards(dataset, title, scratch):
         yield shard.samples(index), shard.location
 
@@ -42,12 +43,9 @@ def read_samples(dataset: Dataset, title: str, scratch: Path | None = None) -> I
 
 
 def open_indexed(dataset: Dataset, location: ShardLocation) -> tuple[Source, ShardIndex]:
-    """For a few samples from anywhere in a shard. It stays open as long as they are held."""
+    """Open a shard for reading a few samples from anywhere in it. It stays open while the source is referenced."""
     with error_context(location):
-        if dataset.listing(location) and (index := _stored_index(dataset, location, source := source_of(location))):
-            return source, index
-        shard = OpenShard(location)
-        return shard.source, shard.scan()
+        return ShardOpener(location, _listed_digest(dataset, location)).open()
 
 
 def first_sample(dataset: Dataset) -> Sample:
@@ -60,6 +58,7 @@ def first_sample(dataset: Dataset) -> Sample:
 
 
 def find_sample(dataset: Dataset, key: str) -> tuple[Sample, ShardLocation]:
+    """Return the one sample that has this key. If there is none, the error says why it was left out."""
     found = []
     for location in dataset.shards:
         source, index = open_indexed(dataset, location)
@@ -76,6 +75,7 @@ def find_sample(dataset: Dataset, key: str) -> tuple[Sample, ShardLocation]:
 
 
 def _removals(dataset: Dataset, key: str) -> str:
+    """Return a sentence for each sample with this key that `dedup` removed."""
     duplicates = (it for folder, info in dataset.infos.items() for it in read_duplicates(OutputFolder(folder), info))
     return "".join(
         f" It was removed from {it['shard']}: it repeats '{it['repeats_key']}' in {it['repeats_shard']}."
@@ -89,17 +89,17 @@ def _why_left_out(dataset: Dataset, key: str) -> str:
         return removals
     for folder in dataset.infos:
         store = OutputFolder(folder)
-        records = store.ledger.read().by_stem.values()
-        noted = (record for record in records if record and (record.n_rejected or record.n_filtered))
-        for note in (note for record in noted for note in store.read_notes(record) or () if note.key == key):
-            return f" It was {note.outcome}: {note}".removesuffix(": ")
+        for record in store.ledger.read().by_stem.values():
+            if record and (record.n_rejected or record.n_filtered):
+                for note in store.read_notes(record) or ():
+                    if note.key == key:
+                        return f" It was {note.outcome}: {note}".removesuffix(": ")
     return ""
 
 
-def _stored_index(dataset: Dataset, location: ShardLocation, source: Source) -> ShardIndex | None:
-    """With it, the fields that nobody asks for are not read from a local disk at all."""
+def _listed_digest(dataset: Dataset, location: ShardLocation) -> str | None:
+    """Return the shard's checksum from `dataset_info.json`, unless it is not listed there or its size has changed."""
     listing = dataset.listing(location)
     if listing is None or listing["filesize"] != location.size:
         return None
-    index = OutputFolder(location.folder).read_index(location.stem, listing["xxh3_128"])
-    return index if index and index.describes(source) else None
+    return str(listing["xxh3_128"])

@@ -21,18 +21,22 @@ class Summary(NamedTuple):
     unpacked_size: int | None  # It is None unless the shard is compressed.
 
 
-class IndexedShard:
-    """Indexes are never evicted, because every shard's is needed to open a dataset. `cache` takes the shard itself."""
+class CachedScan:
+    """The result of scanning one shard: its index and a `Summary`, as files in the cache folder.
+
+    These files are never evicted, because opening a dataset needs those of every shard. `cache` receives only the
+    shard's own bytes, if they have to be downloaded or unpacked.
+    """
 
     def __init__(self, location: ShardLocation, cache: DiskCache | None) -> None:
         self._location, self._cache, self._indexes = location, cache, index_cache()
         stem = stem_in_cache(location)
-        self._summary, self._index, self._tar = (
-            self._indexes.folder / f"{stem}.{part}" for part in ("json", "index", "unpacked")
-        )
+        self._summary = self._indexes.folder / f"{stem}.json"
+        self._index = self._indexes.folder / f"{stem}.index"
+        self._tar = self._indexes.folder / f"{stem}.unpacked"
 
     def summary(self) -> Summary | None:
-        """None unless the shard has been indexed."""
+        """Return the summary, or None if the shard has not been scanned yet."""
         with suppress(FileNotFoundError, ValueError):
             n_samples, digest, unpacked_size = json.loads(self._summary.read_bytes())
             if unpacked_size is True:  # An older summary says only whether the shard is compressed.
@@ -49,7 +53,7 @@ class IndexedShard:
             return self.summary() or self._build()
 
     def read(self) -> tuple[ShardIndex, str]:
-        """The index, and the digest of the shard that it was made from."""
+        """Return the index, and the digest of the shard that it was made from. A damaged index is made again."""
         digest = self.ensure().digest
         if (index := ShardIndex.parse(self._index.read_bytes(), digest)) is None:
             self.forget()
