@@ -1,7 +1,6 @@
 """How writers share an output folder: their locks, and their folders for temporary files."""
 
 import errno
-import fcntl
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -9,8 +8,11 @@ from pathlib import Path
 from wdsproc.errors import WdsprocError
 from wdsproc.format.storage import addresses
 from wdsproc.format.storage.filesystem import Folder
+from wdsproc.format.storage.locks import LockedFile
 
-_TEMPORARY, _LOCK, _PART_LOCKS = (f".wdsproc/{name}" for name in ("tmp", "lock", "locks"))
+_TEMPORARY = ".wdsproc/tmp"
+_LOCK = ".wdsproc/lock"
+_PART_LOCKS = ".wdsproc/locks"
 _NO_LOCKS_HERE = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
@@ -20,12 +22,12 @@ def temporary_folder(part: str | None) -> str:
 
 @contextmanager
 def lock(folder: Folder, part: str | None) -> Iterator[None]:
-    """Keep other writers out, except other parts."""
+    """Keep other runs out of the folder. The parts of one run share it, but no part may run twice at once."""
     with ExitStack() as held:
         try:
-            _flock(folder, _LOCK, fcntl.LOCK_SH if part else fcntl.LOCK_EX, held)
+            _take_lock(folder, _LOCK, held, is_shared=bool(part))
             if part:
-                _flock(folder, f"{_PART_LOCKS}/{part}", fcntl.LOCK_EX, held)
+                _take_lock(folder, f"{_PART_LOCKS}/{part}", held)
         except BlockingIOError:
             raise WdsprocError(
                 f"another run is writing to {Path(folder.address)}. Wait for it to end, or stop it"
@@ -34,30 +36,29 @@ def lock(folder: Folder, part: str | None) -> Iterator[None]:
 
 
 def remove_abandoned_files(folder: Folder, part: str) -> None:
-    """A part whose lock is free has ended. Where there are no locks, only a part of another count is taken to have."""
+    """Remove the temporary files of other writers that have ended.
+
+    A part has ended if its lock is free. On storage without locks, only a part of a run that was divided differently,
+    such as 1-of-4 beside our 1-of-8, is assumed to have ended.
+    """
     entries = folder.entries(_TEMPORARY)
     folder.remove(f"{_TEMPORARY}/{name}" for name, stamp in entries.items() if stamp)
     for other in (name for name, stamp in entries.items() if name and name != part and not stamp):
         with ExitStack() as held, suppress(BlockingIOError):
-            has_ended = _flock(folder, f"{_PART_LOCKS}/{other}", fcntl.LOCK_EX, held)
-            if has_ended or _count_of(other) != _count_of(part):
+            has_ended = _take_lock(folder, f"{_PART_LOCKS}/{other}", held)
+            if has_ended or _number_of_parts(other) != _number_of_parts(part):
                 folder.remove_folder(temporary_folder(other))
 
 
-def _count_of(part: str) -> str:
+def _number_of_parts(part: str) -> str:
     return part.rpartition("-of-")[2]
 
 
-def _flock(folder: Folder, name: str, kind: int, held: ExitStack) -> bool:
-    """Whether this storage has locks. The system releases one when its process dies, however it dies."""
+def _take_lock(folder: Folder, name: str, held: ExitStack, is_shared: bool = False) -> bool:
+    """Hold a lock until `held` closes, or raise `BlockingIOError`. Return False if this storage has no locks."""
     if addresses.is_remote(folder.address):
         return False
-    (path := Path(folder.address, name)).parent.mkdir(parents=True, exist_ok=True)
-    file = held.enter_context(path.open("a+b"))
-    try:
-        fcntl.flock(file, kind | fcntl.LOCK_NB)
-    except OSError as error:
-        if error.errno not in _NO_LOCKS_HERE:  # Lustre is often mounted without locks.
-            raise
-        return False
-    return True
+    file = held.enter_context(LockedFile(Path(folder.address, name), wait=False, is_shared=is_shared, is_kept=True))
+    if file.lock_error and file.lock_error.errno not in _NO_LOCKS_HERE:
+        raise file.lock_error
+    return file.has_lock
