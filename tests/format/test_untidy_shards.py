@@ -3,11 +3,14 @@
 import json
 import tarfile
 
+import fsspec
 import pytest
 import webdataset
 
-from helpers import Job, npy, numbered, read_tar, snapshot, special, tar_bytes, write_numbered, write_tar
+import wdsproc
+from helpers import Job, counting, npy, numbered, read_tar, snapshot, special, tar_bytes, write_numbered, write_tar
 from wdsproc import RunFailed, UsageError
+from wdsproc.format.dataset.dataset import open_dataset
 
 LENGTH = "def step(batch): return [len(text) for text in batch]"
 
@@ -186,3 +189,18 @@ def test_real_shards_keep_every_byte(job, reference, name):
         carried = [member for member in read_tar(output).items() if not member[0].endswith(".new.npy")]
         assert carried == list(read_tar(original).items())
         assert keys(output) == keys(original)
+
+
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_a_folder_of_splits_is_refused_with_advice(tmp_path, is_remote):
+    raw = f"memory://{tmp_path.name}/raw" if is_remote else str(tmp_path / "raw")
+    for split in ("train", "val"):
+        with fsspec.open(f"{raw}/{split}/s0.tar", "wb") as file:
+            file.write(tar_bytes(numbered([0])))
+    recipe = {"input": raw, "output": str(tmp_path / "out"), "steps": {"new": counting("sieve")}}
+    for read in (lambda: wdsproc.run(recipe), lambda: open_dataset(raw)):
+        with pytest.raises(UsageError) as refusal:
+            read()
+        assert "add `splits: [train, val]`" in str(refusal.value) and f"such as {raw}/train." in str(refusal.value)
+    assert not (tmp_path / "out").exists()
+    assert [shard.stem for shard in open_dataset(f"{raw}/train").shards] == ["s0"]

@@ -164,9 +164,19 @@ def _at(path: Path, passed_over: _PassedOver) -> list[ShardLocation]:
         return [_file(os.path.realpath(path.parent), path.name)]
     if shards := _in_folder(path, passed_over):
         return shards
-    splits = split_names(path)
-    hint = f". These folders in it have some: {name_some(splits)}" if splits else ""
-    raise UsageError(f"no shards (*.tar, *.tar.gz, ...) in {path}{hint}")
+    if splits := split_names(path):
+        advice = f"These folders in it have some: {name_some(splits)}. {_advice_on_splits(str(path), splits)}"
+    else:
+        advice = "Check the path, or make shards from other files with `wdsproc pack`"
+    raise UsageError(f"no shards (*.tar, *.tar.gz, ...) in {path}. {advice}")
+
+
+def _advice_on_splits(folder: str, splits: list[str]) -> str:
+    """Say how to read a folder whose shards lie in subfolders, such as `train/` and `val/`."""
+    return (
+        f"Name one of them, such as {addresses.join(public(folder), splits[0])}. "
+        f"To process each of them with a recipe, add `splits: [{name_some(splits, 20)}]` to it"
+    )
 
 
 def _file(folder: str, name: str) -> ShardLocation:
@@ -193,11 +203,13 @@ def _find_remote(address: str, may_be_empty: bool, passed_over: _PassedOver) -> 
     others = [pattern for pattern in patterns if not found[pattern]]
     found.update(zip(others, remote.together(lambda it: _remote_at(it, passed_over), others), strict=True))
     if (missing := [pattern for pattern in patterns if not found[pattern]]) and not may_be_empty:
+        problem = f"no shard matches {name_some(missing)}"
+        if is_http(address):
+            raise UsageError(f"{problem}. A web server lists nothing, so name the shards, as in shard-{{000..099}}.tar")
         inside = Folder.at(missing[0]).entries()
-        splits = sorted(name for name, stamp in inside.items() if stamp is None and not name.startswith("."))
-        hint = f". It has these folders: {name_some(splits)}" if splits else ""
-        web_hint = ". A web server lists nothing, so name the shards, as in shard-{000..099}.tar" * is_http(address)
-        raise UsageError(f"no shard matches {name_some(missing)}{hint}{web_hint}")
+        if splits := sorted(name for name, stamp in inside.items() if stamp is None and not name.startswith(".")):
+            problem += f". It has these folders: {name_some(splits)}. {_advice_on_splits(missing[0], splits)}"
+        raise UsageError(problem)
     return [shard for pattern in patterns for shard in found[pattern]]
 
 
