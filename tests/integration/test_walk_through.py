@@ -1,15 +1,20 @@
-"""The manual's way from a CSV file to a training batch, block by block, on SigLIP's published weights."""
+"""The manual's curation pages, followed block by block on a few drawn photos, with SigLIP's published weights."""
 
 import csv
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
 from PIL import Image, ImageDraw
 
+import wdsproc
 from helpers import ROOT, cli
 
 SHAPES = {"red": "ellipse", "blue": "rectangle", "green": "ellipse"}
@@ -22,7 +27,9 @@ def drawn(colour, side=256):
     return image
 
 
-def test_from_a_csv_to_a_training_batch(tmp_path):
+@pytest.fixture
+def folder(tmp_path):
+    """It holds `photos` and `captions.csv`. Only the rows 0, 1 and 6 are fit for training."""
     rows = [
         ("red.jpg", drawn("red"), CAPTIONS["red"]),
         ("blue.png", drawn("blue", 300), CAPTIONS["blue"]),
@@ -37,18 +44,62 @@ def test_from_a_csv_to_a_training_batch(tmp_path):
         image.save(tmp_path / "photos" / name, quality=80 if "again" in name else 95)
     with open(tmp_path / "captions.csv", "w", newline="") as file:
         csv.writer(file).writerows([("image", "caption"), *((name, caption) for name, _, caption in rows)])
+    return tmp_path
 
+
+def blocks_of(page):
+    return re.findall(r"^```(\w*)\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.S | re.M)
+
+
+def follow(blocks, folder):
+    """Save each recipe under the name in its first line, run the other blocks, and return what they printed."""
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    for language, text in re.findall(r"^```(\w*)\n(.*?)^```", (ROOT / "docs/filtering.md").read_text(), re.S | re.M):
+    interpreters = {"sh": ["sh", "-ec"], "python": [sys.executable, "-c"]}
+    printed = ""
+    for language, text in blocks:
         if language == "yaml":
-            (tmp_path / text.split()[1]).write_text(text)
-        elif language:
-            command = ["sh", "-ec", text] if language == "sh" else [sys.executable, "-c", text]
-            printed = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
+            (folder / text.split()[1]).write_text(text)
+        elif language in interpreters:
+            printed += subprocess.check_output([*interpreters[language], text], cwd=folder, env=environment, text=True)
+    return printed
 
-    assert sorted(map(int, re.findall(r"'(\d{9})'", printed))) == [0, 1, 6]
-    assert "[2, 3, 256, 256]) torch.Size([2, 768])" in printed
-    steps = json.loads((tmp_path / "scored/dataset_info.json").read_text())["steps"]
+
+def test_from_a_csv_to_a_training_batch(folder):
+    *first_time, again = [block for block in blocks_of("filtering.md") if block[0]]
+    printed = follow(first_time, folder)
+
+    batch = printed.splitlines()[-1]
+    assert sorted(map(int, re.findall(r"'(\d{9})'", batch))) == [0, 1, 6]
+    assert "[3, 3, 224, 224]) torch.Size([3, 768]) torch.Size([3])" in batch
+    steps = json.loads((folder / "scored/dataset_info.json").read_text())["steps"]
     assert steps["large"]["counts"] == {"filtered": 2, "without json.caption": 1}
     assert steps["matching"]["counts"] == {"filtered": 1}
-    assert "000000003" in cli("inspect", tmp_path / "unique").stdout
+    assert "000000003" in cli("inspect", folder / "unique").stdout
+
+    # A stricter filter drops the pictures of 256 px, and no model runs again.
+    recipe = folder / "score.yaml"
+    recipe.write_text(recipe.read_text().replace(">= 200", ">= 280"))
+    printed = follow([again], folder)
+    assert len(wdsproc.ShardDataset(folder / "encoded")) == 1
+    for step in ("picture", "words", "t5"):
+        assert re.search(rf"{step} +1 reused, 0 computed", printed)
+
+
+def test_packing_tables_and_folders_and_removing_copies(folder):
+    picture = (folder / "photos/red.jpg").read_bytes()
+    (folder / "hub-dataset").mkdir()
+    table = pa.Table.from_pylist([{"image": {"bytes": picture, "path": "red.jpg"}, "caption": CAPTIONS["red"]}])
+    pq.write_table(table, folder / "hub-dataset/train-00000-of-00001.parquet")
+    for animal in ("cat", "dog"):
+        (folder / "animals" / animal).mkdir(parents=True)
+        shutil.copy(folder / "photos/red.jpg", folder / "animals" / animal / "1.jpg")
+
+    printed = follow(blocks_of("curation.md"), folder)
+
+    assert "5 samples remain, and 2 were left out" in printed  # Three of the green circles have the same bytes.
+    for name in ("from-csv", "from-hub"):
+        first = wdsproc.ShardDataset(folder / name, {"image": "image.jpg", "caption": "json:caption"})[0]
+        assert first["caption"] == CAPTIONS["red"] and first["image"].shape == (3, 256, 256)
+    assert len(wdsproc.ShardDataset(folder / "from-folder")) == 7
+    animals = wdsproc.ShardDataset(folder / "from-classes", ["cls"])
+    assert [animals[position]["cls"] for position in range(2)] == [0, 1]
