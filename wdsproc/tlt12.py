@@ -56,7 +56,10 @@ _EVERY_FIELD = Fields(None)
 
 
 class TraversalWebDataset:
-    """`transform` maps one float frame (3, H, W) to another. `shuffle` is a buffer size, 0 for none."""
+    """A stream of TLT12 sequences.
+
+    `transform` maps one float frame (3, H, W) to another. `shuffle` is a buffer size, or 0 for no shuffling.
+    """
 
     def __init__(
         self,
@@ -80,7 +83,7 @@ class TraversalWebDataset:
         self.category_names, self.class_indices = read_labels(folder, info.get("unique_synset_ids", []))
         varying = [field for field, spec in declared(info, "fields").items() if None in (spec["shape"] or ())]
         self._collate = Collate({*varying, *(field.rpartition(".")[0] for field in varying)})
-        self._keeps_bytes = False
+        self._keeps_bytes = False  # If it is set, frames stay uint8, and `_FloatLoader` converts them.
 
     def dataset(self, batch_size: int | None = None) -> Pipeline:
         return self._pipeline(None, batch_size)
@@ -146,7 +149,7 @@ def make_loader(
     num_workers: int = 4,
     **dataset_options: Any,
 ) -> DataLoader[Any]:
-    """`source` is a `TraversalWebDataset`, a pipeline that is already batched, or URLs."""
+    """Return a DataLoader of batches. `source` is a `TraversalWebDataset`, a batched pipeline, or URLs."""
     if not isinstance(source, TraversalWebDataset | IterableDataset):
         source = TraversalWebDataset(source, **dataset_options)
     elif dataset_options:
@@ -165,10 +168,10 @@ def read_labels(folder: Address, synset_ids: Iterable[str] = ()) -> tuple[dict[s
     Without that file, the twelve ids are numbered in sorted order, and any other ids after them.
     """
     for place in map(Folder.at, (resolved(folder), split(resolved(folder))[0])):
+        if place.address.endswith(":/"):  # This is what lies above a bucket, and is no folder.
+            continue
         path = place.address_of(LABELS_NAME)
-        if (
-            not place.address.endswith(":/") and (data := place.read(LABELS_NAME)) is not None
-        ):  # A bucket has no parent.
+        if (data := place.read(LABELS_NAME)) is not None:
             try:
                 synsets = parse_json_object(data, path)["synsets"].items()
                 return {id: it["name"] for id, it in synsets}, {id: it["class_index"] for id, it in synsets}

@@ -21,14 +21,14 @@ class StoredGoal:
     goal_emb: np.ndarray
     distance_scale: float
     mean_trajectory: np.ndarray
-    about: dict[str, Any]  # With `step`, the entry of the step that made the embeddings, if one did.
+    about: dict[str, Any]  # Its key "step" has the entry of the step that made the embeddings, or None.
 
     @property
     def is_classifier(self) -> bool:
         return bool((self.about["step"] or {}).get("xirl", {}).get("model_type") == "resnet18_classifier")
 
     def write(self, folder: Path) -> None:
-        """goal.npz alone is read back, so the values and what made them change in one step."""
+        """Write the folder. Only goal.npz is read back, so the values and their description change together."""
         about = json.dumps({"format_version": FORMAT_VERSION} | self.about, indent=2) + "\n"
         arrays = io.BytesIO()
         np.savez(
@@ -38,12 +38,13 @@ class StoredGoal:
             mean_trajectory=self.mean_trajectory,
             about=np.frombuffer(about.encode(), np.uint8),
         )
+        # A pickle that wdsproc did not write is kept as `.old`. XIRL's own is random, so it cannot be made again.
         ours: dict[str, bytes] = {}
         with suppress(UsageError):
             ours = self.read(folder)._pickles()
         for name, data in self._pickles().items():
             if (folder / name).exists() and (folder / name).read_bytes() not in (data, ours.get(name)):
-                (folder / name).replace(folder / f"{name}.old")  # XIRL's own is random, so it cannot be made again.
+                (folder / name).replace(folder / f"{name}.old")
             write_whole(folder / name, data, folder)
         write_whole(folder / "goal.json", about.encode(), folder)
         write_whole(folder / "goal.npz", arrays.getvalue(), folder)
@@ -61,4 +62,4 @@ class StoredGoal:
             check_format_version(about["format_version"], path)
             return cls(arrays["goal_emb"], float(arrays["distance_scale"]), arrays["mean_trajectory"], about)
         except (SampleError, KeyError):
-            raise UsageError(f"{path} is damaged, or was not written by `wdsproc goal`") from None
+            raise UsageError(f"{path} is damaged, or was not written by `wdsproc goal`. Run that again") from None

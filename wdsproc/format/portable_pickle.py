@@ -1,4 +1,4 @@
-"""Pickles for other people's code. NumPy 2's own name modules that NumPy 1 lacks."""
+"""Write pickles that NumPy 1 can load too. NumPy 2's own pickles name modules that NumPy 1 lacks."""
 
 import io
 import pickle

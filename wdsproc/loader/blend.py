@@ -25,10 +25,10 @@ if TYPE_CHECKING:
 
 
 class Blend(Loadable):
-    """Each dataset has its weight's share of an epoch of `epoch_size` samples.
+    """Several datasets as one. Each has its weight's share of an epoch of `epoch_size` samples.
 
-    By default the weights are the datasets' sizes, and an epoch is as long as all of them together. A dataset that
-    is too small for its share is repeated. One that is too large goes on in the next epoch where it left off.
+    By default the weights are the datasets' sizes, and an epoch is as long as all of them together. A dataset that is
+    too small for its share is repeated. One that is too large goes on in the next epoch where it left off.
     """
 
     def __init__(
@@ -51,7 +51,10 @@ class Blend(Loadable):
         size = epoch_size or sum(len(dataset) for dataset, share in zip(self.datasets, shares, strict=True) if share)
         quotas = _apportion(int(size), [share for _, share in self._shares])
         if 0 in quotas:
-            warn(f"warning: a dataset of this blend never comes, since its share of {size:,} samples is less than one")
+            warn(
+                f"warning: a dataset of this blend never comes, since its share of {size:,} samples is less than one. "
+                "Raise its weight or epoch_size"
+            )
         self._sources = [source for (source, _), quota in zip(self._shares, quotas, strict=True) if quota]
         _warn_of_unlike_sources(self._sources)
         self._quotas = [quota for quota in quotas if quota]
@@ -78,8 +81,9 @@ class Blend(Loadable):
             weights = list(map(len, parts)) if self.weights is None else self.weights
             weights = [weight if len(part) else 0 for weight, part in zip(weights, parts, strict=True)]
             if not any(weights):
-                raise UsageError(f"this blend has too few samples for a part of {fraction:g}")
-            blends.append(Blend(parts, weights, self._epoch_size and max(1, round(self._epoch_size * fraction))))
+                raise UsageError(f"this blend has too few samples for a part of {fraction:g}. Raise that fraction")
+            epoch_size = None if self._epoch_size is None else max(1, round(self._epoch_size * fraction))
+            blends.append(Blend(parts, weights, epoch_size))
         return tuple(blends)
 
     @property
@@ -95,7 +99,7 @@ class Blend(Loadable):
         return sum(self._quotas)
 
     def __getitem__(self, number: int) -> Any:
-        """The samples of the first epoch, unshuffled."""
+        """Return a sample by its number in the first, unshuffled epoch."""
         draw = self._numbered[checked_number(number, len(self))]
         ((shard, position),) = self._unshuffled.rows_of(np.array([draw]))
         source, own_shard = self._locate(shard)
@@ -127,6 +131,7 @@ class Blend(Loadable):
         return source.describe(own_shard, position)
 
     def fetch(self, request: BatchRequest) -> list[Any]:
+        """Fetch each source's part of the batch. A position past a shard's count is a repeat: see `Order.rows_of`."""
         shards = request.addresses[:, 0]
         repeats, positions = np.divmod(request.addresses[:, 1], self._counts[shards])
         sources = np.searchsorted(self._first_shards, shards, side="right") - 1
@@ -144,7 +149,10 @@ class Blend(Loadable):
         return [samples[row] for row in range(len(shards))]
 
     def _upcoming_by_source(self, upcoming: Upcoming) -> list[Upcoming]:
-        """Parts of one dataset share its open shards and its downloads, so they are told the same."""
+        """Translate the upcoming shards into each source's own shard numbers.
+
+        Sources that are parts of one dataset share its open shards and its downloads, so they all get the same list.
+        """
         if self._followed is None or self._followed[0] != upcoming:
             by_source = []
             for source in self._sources:
@@ -155,6 +163,7 @@ class Blend(Loadable):
         return self._followed[1]
 
     def _locate(self, shard: int) -> tuple[Selectable, int]:
+        """Return the source of one of the blend's shards, and the shard's number in that source."""
         source = int(np.searchsorted(self._first_shards, shard, side="right")) - 1
         return self._sources[source], int(shard - self._first_shards[source])
 
@@ -168,7 +177,7 @@ class Blend(Loadable):
 
     @cached_property
     def _number_of_sample(self) -> np.ndarray:
-        """Where each sample first comes, or -1."""
+        """For each sample of the sources, its first number in the unshuffled epoch, or -1 if it is not in it."""
         numbers = np.full(self._counts.sum(), -1)
         is_first = self._numbered < len(numbers)
         numbers[self._numbered[is_first]] = np.flatnonzero(is_first)
@@ -181,17 +190,21 @@ def _warn_of_unlike_sources(sources: Sequence[Selectable]) -> None:
         unshared = sorted(frozenset.union(*known) - frozenset.intersection(*known))
         warn(f"warning: only some datasets of this blend give {name_some(unshared)}. The others' samples get None")
     if fields := rival_fields(source.info["steps"] for source in sources):
-        warn(f"warning: the datasets of this blend made {name_some(fields, 20)} with different models or options")
+        warn(
+            f"warning: the datasets of this blend made {name_some(fields, 20)} with different models or options. "
+            "Their values may not be comparable, so run one recipe on all of them"
+        )
 
 
 def _shares(weights: list[float], datasets: Sequence[Loadable]) -> list[Fraction]:
+    """Check the weights, and scale them to exact fractions that add up to 1."""
     if len(weights) != len(datasets):
-        raise UsageError(f"Blend has {len(datasets)} datasets and {len(weights)} weights")
+        raise UsageError(f"Blend has {len(datasets)} datasets and {len(weights)} weights. Give one for each")
     if not all(isinstance(weight, Real) and 0 <= weight < math.inf for weight in weights) or not any(weights):
         raise UsageError(f"Blend's weights must be numbers of at least 0, and one must be above 0: {weights}")
     for number, (weight, dataset) in enumerate(zip(weights, datasets, strict=True)):
         if weight and not len(dataset):
-            raise UsageError(f"the blend's datasets[{number}] has no samples")
+            raise UsageError(f"the blend's datasets[{number}] has no samples. Leave it out, or give it a weight of 0")
     exact = [Fraction(str(weight)) for weight in weights]  # As they were written, so 0.7 and 0.3 are 7 and 3.
     return [weight / sum(exact) for weight in exact]
 

@@ -16,7 +16,7 @@ from wdsproc.format.storage.addresses import Addresses
 from wdsproc.loader.access.cache import limited_cache
 from wdsproc.loader.access.catalog import Catalog
 from wdsproc.loader.access.join import join_shards
-from wdsproc.loader.batches.fields import Draw, FieldChoice, Fields, Stored, Values
+from wdsproc.loader.batches.fields import FieldChoice, Fields, SeedAndEpoch, Stored, Values
 from wdsproc.loader.batches.seeding import Transform
 from wdsproc.loader.loadable import BatchRequest
 from wdsproc.loader.selection import Selectable
@@ -59,7 +59,7 @@ class ShardDataset(Selectable):
 
     @cached_property
     def catalog(self) -> Catalog:
-        """Made on first use, since `stream()` has no need of it."""
+        """The shards' counts and readers. It is made on first use, since `stream()` has no need of it."""
         return Catalog(self._shards, self._cache)
 
     @property
@@ -68,7 +68,7 @@ class ShardDataset(Selectable):
 
     @property
     def n_left_out(self) -> int:
-        """Samples that an add-on lacks."""
+        """The number of samples that are left out because an add-on lacks them."""
         return self.catalog.n_left_out
 
     @property
@@ -80,7 +80,7 @@ class ShardDataset(Selectable):
         return self.catalog.fingerprint
 
     def __getitem__(self, wanted: int | str | tuple[str, str]) -> Any:
-        """By number, by key, or by shard stem and key."""
+        """Return a sample by number, by key, or by shard stem and key."""
         (sample,) = self.read([self.catalog.locate(wanted)])
         return self._transform(sample) if self._transform else sample
 
@@ -135,7 +135,7 @@ class ShardDataset(Selectable):
         except UsageError as error:
             raise UsageError(f"it is none of the fields ({name_some(selectors)}), and as SQL, {error}") from None
 
-    def read(self, addresses: Sequence[Sequence[int]], draw: Draw | None = None) -> list[Values]:
+    def read(self, addresses: Sequence[Sequence[int]], draw: SeedAndEpoch | None = None) -> list[Values]:
         """The samples at these pairs of shard and position, without the transform."""
         readers = self.catalog.readers({shard for shard, _ in addresses})
         try:
@@ -148,10 +148,13 @@ class ShardDataset(Selectable):
             self.catalog.check_unchanged(readers.values())
 
     def _decode_stored(self, stream: "StoredSamples", stored: Stored) -> Any:
-        (sample,) = self._fields.decode([stored], draw=None if stream.seed is None else (stream.seed, stream.epoch))
+        draw = None if stream.seed is None else (stream.seed, stream.epoch)
+        (sample,) = self._fields.decode([stored], draw=draw)
         if not self._transform:
             return sample
         if stream.seed is None:
             return self._transform(sample)
-        number = xxhash.xxh3_64_intdigest(ascii((stored[1].stem, stored[0].key)).encode())  # A stream has no numbers.
+        # A stream's samples have no numbers, so a hash of the shard's stem and the key seeds the transform.
+        undecoded, location = stored
+        number = xxhash.xxh3_64_intdigest(ascii((location.stem, undecoded.key)).encode())
         return self._transform.seeded([sample], [number], stream.seed, stream.epoch)[0]

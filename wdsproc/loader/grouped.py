@@ -23,8 +23,10 @@ def grouped(
     max_batch_length: int | None,
     is_batch_size_given: bool,
 ) -> Loadable:
-    """The dataset itself, if no grouping is asked for."""
-    shaped = list(same_shape) if isinstance(same_shape, list | tuple) else [] if same_shape is None else [same_shape]
+    """Check the grouping options and wrap the dataset in `Grouped`. Without any, return the dataset itself."""
+    if same_shape is None:
+        same_shape = []
+    shaped = list(same_shape) if isinstance(same_shape, list | tuple) else [same_shape]
     if not all(isinstance(name, str) for name in shaped) or not isinstance(similar_length, str | None):
         raise UsageError('same_shape and similar_length take the name of a field, as in same_shape="z"')
     if max_batch_length is not None:
@@ -34,12 +36,16 @@ def grouped(
             raise UsageError("max_batch_length needs similar_length, which names the field whose rows are counted")
     if not (shaped or similar_length is not None) or not len(dataset):
         return dataset
-    most_rows = max_batch_length and int(max_batch_length)
-    return Grouped(dataset, list(map(str, shaped)), similar_length, most_rows, is_batch_size_given or not most_rows)
+    most_rows = None if max_batch_length is None else int(max_batch_length)
+    is_batch_size_a_limit = is_batch_size_given or most_rows is None
+    return Grouped(dataset, list(map(str, shaped)), similar_length, most_rows, is_batch_size_a_limit)
 
 
 class Grouped(Loadable):
-    """It stands in for the dataset, so that a framework that builds the loader again gets the same grouping."""
+    """A dataset whose epochs are grouped by shape or length.
+
+    The grouping is part of the dataset, so that a framework that builds the loader again gets the same one.
+    """
 
     def __init__(
         self,
@@ -94,30 +100,36 @@ class Grouped(Loadable):
         return self.ungrouped[wanted]
 
     def __getattr__(self, name: str) -> Any:
-        """So that `loader.dataset.info` works."""
+        """Forward other public attributes to the dataset, so that `loader.dataset.info` works."""
         if name.startswith("_") or name == "ungrouped":
             raise AttributeError(name)
         return getattr(self.ungrouped, name)
 
 
 def _find_kinds(dataset: Loadable, shaped: Sequence[str], similar_length: str | None, most_rows: int | None) -> Kinds:
-    """Each column is reduced to its few distinct values shard by shard, so that no array of texts is ever whole."""
-    columns = [_checked(dataset, "same_shape", name, None) for name in shaped]
+    """Give each sample the number of its kind, which is its combination of shapes and length.
+
+    This goes shard by shard, so that the shapes of the whole dataset are never in memory as text.
+    """
+    columns = [_checked_measures(dataset, "same_shape", name, None) for name in shaped]
     if similar_length is not None:
-        columns.append(_checked(dataset, "similar_length", similar_length, most_rows))
+        columns.append(_checked_measures(dataset, "similar_length", similar_length, most_rows))
     numbers: dict[tuple[Any, ...], int] = {}
     by_shard = []
     for arrays in zip(*columns, strict=True):
+        # Combine the columns' codes into one number for each sample, so that Python sees only the distinct ones.
         encoded = [array.dictionary_encode() for array in arrays]
         values = [column.dictionary.to_pylist() for column in encoded]
         sizes = list(map(len, values))
         codes = np.ravel_multi_index([column.indices.to_numpy() for column in encoded], sizes)
         distinct, inverse = np.unique(codes, return_inverse=True)
         picked = [
-            map(own.__getitem__, at.tolist()) for own, at in zip(values, np.unravel_index(distinct, sizes), strict=True)
+            [column[code] for code in own_codes.tolist()]
+            for column, own_codes in zip(values, np.unravel_index(distinct, sizes), strict=True)
         ]
         found = [numbers.setdefault(kind, len(numbers)) for kind in zip(*picked, strict=True)]
         by_shard.append(np.array(found, np.min_scalar_type(len(numbers)))[inverse])
+    # So far the kinds are numbered as they were found. `Kinds` has them by shape, and then by falling length.
     kinds = [(kind[: len(shaped)], 1 if similar_length is None else kind[-1]) for kind in numbers]
     order = sorted(range(len(kinds)), key=lambda number: (kinds[number][0], -kinds[number][1]))
     shape_numbers: dict[tuple[str, ...], int] = {}
@@ -130,7 +142,8 @@ def _find_kinds(dataset: Loadable, shaped: Sequence[str], similar_length: str | 
     )
 
 
-def _checked(dataset: Loadable, option: str, name: str, most_rows: int | None) -> Iterator["pa.Array"]:
+def _checked_measures(dataset: Loadable, option: str, name: str, most_rows: int | None) -> Iterator["pa.Array"]:
+    """Yield each shard's shapes or lengths, and refuse a sample that has none or is too long."""
     is_length = option == "similar_length"
     try:
         for shard, array in zip(np.flatnonzero(dataset.counts).tolist(), dataset.measure(name, is_length), strict=True):

@@ -27,6 +27,8 @@ class BatchRequest:
 
 
 class Loadable(Dataset[Any], ABC):
+    """A dataset that `make_loader` takes. Its items are addressed by shard and by position in the shard."""
+
     @property
     @abstractmethod
     def counts(self) -> np.ndarray:
@@ -35,7 +37,7 @@ class Loadable(Dataset[Any], ABC):
     @property
     @abstractmethod
     def fingerprint(self) -> str:
-        """Tells this dataset's loader state from another's."""
+        """A hash by which a saved loader state is recognised as this dataset's."""
 
     @abstractmethod
     def varying_fields(self) -> set[str]:
@@ -61,7 +63,7 @@ class Loadable(Dataset[Any], ABC):
         return EpochOrder(self.counts, seed, 0, shuffle, mix)
 
     def numbers(self, addresses: np.ndarray) -> list[int]:
-        """The places in the dataset of these rows of shard and position."""
+        """Convert rows of shard and position to the numbers that index the dataset."""
         starts = self.counts.cumsum() - self.counts
         numbers: list[int] = (starts[addresses[:, 0]] + addresses[:, 1]).tolist()
         return numbers

@@ -34,7 +34,7 @@ class Entry(NamedTuple):
     shard: int
     position: int
     rows: range
-    history: int
+    history: int  # The number of rows that are history.
     captions: tuple[int, ...]  # Places in captions.json.
 
 
@@ -64,7 +64,8 @@ class MotionDataset(Selectable):
         self.left_out = Counter[str]()
         self.entries = list(self._find_entries())
         if self.left_out:
-            warn("MotionDataset leaves out " + ", ".join(f"{why}: {n:,}" for why, n in self.left_out.items()))
+            reasons = ", ".join(f"{why}: {n:,}" for why, n in self.left_out.items())
+            warn(f"MotionDataset leaves out {reasons}")
         self._counts = np.bincount([entry.shard for entry in self.entries], minlength=len(self.samples.counts))
         self._starts = self._counts.cumsum() - self._counts
 
@@ -112,7 +113,8 @@ class MotionDataset(Selectable):
 
     def _items(self, numbers: Sequence[int], randoms: Sequence[np.random.Generator]) -> list[Values]:
         entries = [self.entries[number] for number in numbers]
-        return list(map(self._item, entries, self.samples.read([entry[:2] for entry in entries]), randoms))
+        samples = self.samples.read([(entry.shard, entry.position) for entry in entries])
+        return list(map(self._item, entries, samples, randoms))
 
     def _item(self, entry: Entry, sample: Values, random: np.random.Generator) -> Values:
         rows = sample["latents"][entry.rows.start : entry.rows.stop].float()
@@ -120,9 +122,10 @@ class MotionDataset(Selectable):
         caption, text = sample["captions"][chosen]["caption"], sample["text"][chosen].float()
         if self._empty_text is not None and random.random() < self.caption_dropout:
             caption, text = "", self._empty_text.clone()
+        n_padding = self.max_rows - len(rows) if self.max_rows else 0
         return {
             KEY: sample[KEY],
-            "latents": torch.nn.functional.pad(rows, (0, 0, 0, (self.max_rows or len(rows)) - len(rows))),
+            "latents": torch.nn.functional.pad(rows, (0, 0, 0, n_padding)),
             "length": len(rows),
             "history_length": entry.history,
             "text": text,
@@ -134,7 +137,8 @@ class MotionDataset(Selectable):
         if "empty_embedding" not in constants:
             raise UsageError(
                 f"caption dropout needs the empty caption's embedding, and no `text` step wrote {field}. "
-                f"Steps wrote: {', '.join(self.samples.info['fields']) or 'nothing'}"
+                f"Steps wrote: {', '.join(self.samples.info['fields']) or 'nothing'}. "
+                "Name such a field as `text`, or set caption_dropout=0"
             )
         return torch.tensor(constants["empty_embedding"], dtype=torch.float32)
 
@@ -165,6 +169,7 @@ class MotionDataset(Selectable):
                 yield Entry(shard, position, rows, history_frames // FRAMES_PER_LATENT, tuple(places))
 
     def _spans(self, captions: list[dict[str, Any]]) -> dict[tuple[float, float, int], list[int]]:
+        """Group the captions' places by their start, end and history."""
         spans: dict[tuple[float, float, int], list[int]] = {}
         for place, caption in enumerate(captions):
             start, end = caption.get("start", 0), caption.get("end", 0)

@@ -28,7 +28,8 @@ class Selectable(Loadable):
     """A dataset whose items each come from one sample of one catalog."""
 
     info: Info
-    n_splits = 0  # Those that led to this dataset. It salts the next, so that a part can be split with the same seed.
+    # The number of splits that led to this dataset. It salts the next hash, so a part can be split with the same seed.
+    n_splits = 0
 
     @property
     @abstractmethod
@@ -40,7 +41,7 @@ class Selectable(Loadable):
 
     @property
     def known_names(self) -> frozenset[str] | None:
-        """Those in each of its items, unless only reading one can tell."""
+        """The names that every item has, or None if only reading an item can tell."""
         return None
 
     def where(self, condition: str) -> "Subset":
@@ -48,7 +49,10 @@ class Selectable(Loadable):
         by_shard = self._for_items(self.table().matches(condition))
         chosen = Subset(self, {shard: _compact(np.flatnonzero(matches)) for shard, matches in by_shard}, self.n_splits)
         if not len(chosen):
-            raise UsageError(f"`{condition}` selects none of the {count(len(self), 'sample')}")
+            raise UsageError(
+                f"`{condition}` selects none of the {count(len(self), 'sample')}. "
+                "`wdsproc query` shows the values that they have"
+            )
         return chosen
 
     def split(self, *fractions: float, seed: int = 0) -> tuple["Subset", ...]:
@@ -69,7 +73,10 @@ class Selectable(Loadable):
         parts = tuple(Subset(self, positions, self.n_splits + 1) for positions in kept)
         for fraction, part in zip(fractions, parts, strict=True):
             if fraction and not len(part):
-                warn(f"warning: split gives none of the {count(len(self), 'sample')} to the part of {fraction:g}")
+                warn(
+                    f"warning: split gives none of the {count(len(self), 'sample')} to the part of {fraction:g}. "
+                    "Raise that fraction"
+                )
         return parts
 
     def table(self) -> "SampleTable":
@@ -82,7 +89,7 @@ class Selectable(Loadable):
         return f"the sample {key} of {self.catalog.shards[shard].base.location}"
 
     def _for_items(self, by_shard: Iterator[np.ndarray]) -> Iterator[tuple[int, np.ndarray]]:
-        """From the table's values for the samples of each shard to those for this dataset's items."""
+        """Convert the table's values, one for each sample, to one for each item. Yield them with their shard."""
         for shard, values in zip(np.flatnonzero(self.catalog.counts).tolist(), by_shard, strict=True):
             yield shard, values[self.sample_positions(shard)]
 
@@ -116,7 +123,7 @@ class Subset(Selectable):
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of the samples that are chosen, however the condition was written."""
+        """A hash of which samples are chosen, however the condition was written."""
         digest = xxhash.xxh3_64(self.whole.fingerprint.encode() + self._counts.astype("<i8").tobytes())
         for shard in range(len(self._counts)):
             digest.update(self._kept_in(shard).astype("<u4").tobytes())
@@ -141,7 +148,7 @@ class Subset(Selectable):
         return self.whole.fetch(replace(request, addresses=addresses))
 
     def __getitem__(self, wanted: int | str | tuple[str, str]) -> Any:
-        """By number. A part of a `ShardDataset` also takes a key, or a shard's stem and a key."""
+        """Return a sample by number. A part of a `ShardDataset` also takes a key, or a shard's stem and a key."""
         if isinstance(wanted, str | tuple):
             shard, position = self.catalog.locate(wanted)
             if position not in self.sample_positions(shard):
@@ -159,7 +166,7 @@ class Subset(Selectable):
 def take_by_shard(
     arrays: Iterator["pa.Array"], counts: np.ndarray, positions: Callable[[int], np.ndarray]
 ) -> Iterator["pa.Array"]:
-    """Some positions of each array. There is an array for each shard that has items, before and after."""
+    """Take each shard's `positions` from its array. Shards without items have no array, before or after."""
     for shard, values in zip(np.flatnonzero(counts).tolist(), arrays, strict=True):
         if len(kept := positions(shard)):
             yield values.take(kept)
@@ -180,5 +187,5 @@ def checked_number(wanted: object, size: int) -> int:
 
 
 def _compact(positions: np.ndarray) -> np.ndarray:
-    """In the smallest type that holds them, which is 2 bytes for shards of up to 65,536 samples."""
+    """Convert positions to the smallest type that holds them, which is 2 bytes for shards of up to 65,536 samples."""
     return positions.astype(np.min_scalar_type(positions.max(initial=0)))

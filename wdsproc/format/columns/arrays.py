@@ -40,7 +40,7 @@ class Values:
 
 
 def kind_of(value: Any) -> str | None:
-    """In words. None stands for NULL."""
+    """Name a value's type in words, for messages. The result is None for NULL."""
     cleaned = None if value is ABSENT else _clean(value)
     return None if cleaned is None else _KINDS.get(type(cleaned), "text")
 
@@ -50,7 +50,7 @@ def common_type(types: Iterable[pa.DataType]) -> pa.DataType:
 
 
 def conform(array: pa.Array, target: pa.DataType) -> pa.Array:
-    """The same values in a type from `common_type`."""
+    """Convert an array to a type that `common_type` gave."""
     if array.type == target:
         return array
     if pa.types.is_null(array.type):
@@ -61,6 +61,7 @@ def conform(array: pa.Array, target: pa.DataType) -> pa.Array:
 
 
 def _clean(value: Any) -> Any:
+    """Reduce a value to what Arrow can hold: None, a number, a boolean, text, or lists and dicts of those."""
     kind = type(value)
     if kind is float:
         return None if math.isnan(value) else value
@@ -81,7 +82,9 @@ def _type_of(values: Sequence[Any]) -> pa.DataType:
         return pa.null()
     if kinds == {int}:
         largest = max(max(present), -min(present))
-        return pa.int64() if largest < 2**63 else _WIDE_INTEGER if largest < 10**38 else pa.float64()
+        if largest < 2**63:
+            return pa.int64()
+        return _WIDE_INTEGER if largest < 10**38 else pa.float64()
     if kinds <= {int, float}:
         return pa.float64()
     if kinds == {bool}:
@@ -128,7 +131,7 @@ def _to_array(values: Sequence[Any], target: pa.DataType) -> pa.Array:
 
 
 def _as_text(value: Any) -> str | None:
-    """A whole number is written alike, whether or not its neighbours have turned it into a float."""
+    """Write a value as JSON text. 3 and 3.0 give the same, since floats beside an integer may have converted it."""
     if value is None or isinstance(value, str):
         return value
     return json.dumps(value, default=int).removesuffix(".0")

@@ -27,12 +27,14 @@ _PLAIN_VALUES = codecs.DECODERS.keys() - {"npy", "npz", "ten", "tb"}
 
 
 class Column(Protocol):
+    """One value for each sample, which can be read and cached."""
+
     @property
     def identity(self) -> str:
-        """All that decides the values, for the cache."""
+        """A text that covers everything that decides the values. It is part of the cache key."""
 
     def needed(self, sample: Sample) -> Sample:
-        """The bytes that `read` is likely to want, so that those of remote samples can be fetched together."""
+        """Cut the sample down to the bytes that `read` is likely to want, so that remote ones can be prefetched."""
 
     def read(self, sample: Sample) -> Any: ...
 
@@ -53,6 +55,11 @@ class NamedColumn:
         return Sample(picked.key, picked.fields, picked.sources, picked.offsets, sizes, picked.headers)
 
     def read(self, sample: Sample) -> Any:
+        """Return the sample's value, or `ABSENT`.
+
+        Several fields may have the column's name. A value wins over a null, and content wins over a header. Any other
+        tie is an error.
+        """
         if self.path == (KEY,):
             return sample.key
         found, found_in = ABSENT, None
@@ -70,7 +77,8 @@ class NamedColumn:
                 )
             # Beside `caption.npy`, the name `caption` means the text in `caption.txt`.
             if not (found_in and isinstance(value, headers.Header)):
-                found, found_in = value, None if value is None else field
+                found = value
+                found_in = None if value is None else field
         return found
 
 
@@ -160,6 +168,7 @@ def paths_in(sample: Sample) -> Iterator[Path]:
 
 
 def _field_value(sample: Sample, position: int, wanted: Path) -> Any:
+    """Return a member's decoded content if it is text or JSON-like, and otherwise what its header says."""
     field = sample.fields[position]
     extension = codecs.extension(field)
     if extension in _PLAIN_VALUES:

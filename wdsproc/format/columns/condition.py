@@ -28,7 +28,7 @@ class Condition:
             raise self.query.error("it names no column. A name goes without single quotes")
 
     def judge(self, rows: Sequence[Row]) -> list[bool | SampleError]:
-        """Whether each row meets the condition, or why that cannot be said."""
+        """Return for each row whether it meets the condition, or the error that kept it from being judged."""
         verdicts: dict[int, bool | SampleError] = {}
         for positions in _by_types(rows):
             by_path = zip(self.paths, zip(*(rows[position] for position in positions), strict=True), strict=True)
@@ -37,7 +37,7 @@ class Condition:
         return [verdicts[position] for position in range(len(rows))]
 
     def _judge_alike(self, columns: dict[Path, pa.Array], n_rows: int) -> list[bool | SampleError]:
-        """One bad value fails a whole query, so the rows are halved until it stands alone."""
+        """Judge rows of the same types. One bad value fails a whole query, so they are halved until it is alone."""
         try:
             return list(self.query.matches(columns, n_rows, list).tolist())
         except UsageError as error:
@@ -49,7 +49,10 @@ class Condition:
         return first + self._judge_alike({path: array[half:] for path, array in columns.items()}, n_rows - half)
 
     def _array(self, path: Path, values: Sequence[Any]) -> pa.Array:
-        """DuckDB finds no `boxes[1].score` where every list is empty, so the types of earlier rows fill the gaps."""
+        """Convert one column's values to Arrow, keeping the nested types of earlier rows.
+
+        Without them, DuckDB would not know `boxes[1].score` in a batch where every list is empty.
+        """
         array = Values.of(values, [""] * len(values)).array
         merged = common_type([self._nested_types.get(path, pa.null()), array.type])
         if not pa.types.is_nested(merged):
@@ -59,10 +62,14 @@ class Condition:
 
 
 def _by_types(rows: Sequence[Row]) -> list[list[int]]:
-    """Positions of rows that mix no types, or else one sample's text would turn its neighbours' numbers into text."""
+    """Group the rows' positions so that no group mixes types in a column. A NULL goes with the column's first type.
+
+    Otherwise one sample's text would turn its neighbours' numbers into text.
+    """
     types = [[type(value) if kind_of(value) else None for value in row] for row in rows]
     usual = [next(filter(None, column), None) for column in zip(*types, strict=True)]
     groups: dict[tuple[type | None, ...], list[int]] = {}
     for position, own in enumerate(types):
-        groups.setdefault(tuple(its or other for its, other in zip(own, usual, strict=True)), []).append(position)
+        row_types = tuple(own_type or usual_type for own_type, usual_type in zip(own, usual, strict=True))
+        groups.setdefault(row_types, []).append(position)
     return list(groups.values())

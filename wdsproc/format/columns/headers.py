@@ -28,17 +28,17 @@ def bytes_needed(field: str, size: int) -> int:
 
 
 def of_array(field: str, member: StoredMember, wanted: tuple[str, ...]) -> Any:
-    """A single number is its own column."""
+    """Return an array's shape and length. An array of one number gives that number, unless one of those is wanted."""
     _, shape, _ = arrays.describe_npy(member.read_part(0, _NPY_BYTES))
     if math.prod(shape) == 1 and not wanted:
         number = arrays.decode_npy(member.read()).reshape(())[()]
-        # A float32 of 0.7 is a little less than a float64 of 0.7, but has to meet `score >= 0.7`. Its digits do.
+        # A float32 of 0.7 is a little less than 0.7, but must meet `score >= 0.7`. So it is converted through text.
         return float(str(number)) if isinstance(number, np.floating) else number.item()
     return Header(shape=list(shape), length=shape[0] if shape else None)
 
 
 def of_picture(field: str, member: StoredMember, wanted: tuple[str, ...]) -> Header:
-    """The size as a viewer shows it."""
+    """Return a picture's width and height as a viewer shows it."""
     if header := jpeg.read_header(member.read_part(0, _JPEG_BYTES)):
         height, width = header.turn.size(header.height, header.width)
     else:

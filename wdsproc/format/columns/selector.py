@@ -10,7 +10,7 @@ from wdsproc.format.samples.selectors import Selector
 
 
 class ColumnSelector(Selector):
-    """It gives `ABSENT` for a sample that lacks the column."""
+    """A selector that reads one column. It gives `ABSENT` for a sample that lacks the column."""
 
     def __init__(self, path: Path) -> None:
         super().__init__("*")

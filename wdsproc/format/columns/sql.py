@@ -3,7 +3,7 @@
 import difflib
 import json
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Self
 
@@ -22,7 +22,9 @@ _SETTINGS: dict[str, Any] = {
     "python_enable_replacements": False,
     "temp_directory": "",
 }
-_CHANGING = re.compile(r"random|(gen_random_)?uuid(v\d)?|now|today|(get_)?current_\w+|transaction_timestamp")
+_UNREPEATABLE_FUNCTIONS = re.compile(
+    r"random|(gen_random_)?uuid(v\d)?|now|today|(get_)?current_\w+|transaction_timestamp"
+)
 _HINTS = {  # By what DuckDB's message holds.
     r"STRUCT\(": "An array, a picture or an object has parts to name, as in z.length, jpg.width or json.score",
     "Table with name": "The table is called samples",
@@ -32,7 +34,11 @@ _PLAIN_NAME = re.compile(r"[A-Za-z_]\w*")
 
 
 class Query:
-    """A parsed statement, which knows the columns that it names. `text` is what the user wrote of it."""
+    """A parsed statement, which knows the columns that it names.
+
+    `text` is the part that the user wrote, for messages. A query that `is_repeatable` must give the same rows on every
+    rank and in every run.
+    """
 
     def __init__(self, statement: str, text: str | None = None, is_repeatable: bool = False) -> None:
         self._statement, self.text, self._is_repeatable = statement, text or statement, is_repeatable
@@ -62,19 +68,22 @@ class Query:
         if any(map(_takes_item_zero, nodes)):
             raise self.error("SQL counts a list's items from 1, so [0] is always NULL")
         if is_repeatable:
-            self._refuse_chance(nodes)
+            self._refuse_unrepeatable(nodes)
 
     @classmethod
     def of_condition(cls, condition: str) -> Self:
-        return cls(f"SELECT {_ROW} FROM samples WHERE (\n{_checked(condition)}\n)", condition, is_repeatable=True)
+        return cls(f"SELECT {_ROW} FROM samples WHERE (\n{_require_text(condition)}\n)", condition, is_repeatable=True)
 
     @classmethod
     def of_expression(cls, expression: str, sql_type: str) -> Self:
-        statement = f"SELECT CAST((\n{_checked(expression)}\n) AS {sql_type}) FROM samples ORDER BY {_ROW}"
+        statement = f"SELECT CAST((\n{_require_text(expression)}\n) AS {sql_type}) FROM samples ORDER BY {_ROW}"
         return cls(statement, expression, is_repeatable=True)
 
     def run(self, columns: Mapping[Path, pa.Array], n_rows: int, known: Callable[[], Iterable[Path]]) -> pa.Table:
-        """`columns` has the paths that some sample has. `known` gives names to suggest in place of any other."""
+        """Run the query.
+
+        `columns` has the paths that some sample has, and `known` gives names to suggest for others.
+        """
         arrays = _nested(columns)
         if self._is_repeatable or not arrays:
             arrays[_ROW] = pa.array(np.arange(n_rows))
@@ -84,6 +93,7 @@ class Query:
                 return connection.sql(self._statement).to_arrow_table()
             except duckdb.Error as error:
                 message = str(error).partition("\n")[0]
+        # The query failed. If DuckDB's message quotes a name that no sample has, that is the likely cause.
         quoted = {part.lower() for name in re.findall(r'"([^"]+)"', message) for part in (name, *name.split("."))}
         for path in self.paths:
             if path not in columns and not quoted.isdisjoint(part.lower() for part in path):
@@ -98,7 +108,7 @@ class Query:
         return matches
 
     def refuse_mixed(self, path: Path, examples: Mapping[str, str]) -> None:
-        """`examples` says where each kind of value was found in this column."""
+        """Refuse a column of several types, unless the query casts it. `examples` says where each type was found."""
         if len(examples) > 1 and path in self.used_without_cast:
             name, kinds = spelled(path), " and ".join(f"{kind} in {place}" for kind, place in examples.items())
             raise self.error(
@@ -128,6 +138,7 @@ class Query:
             yield connection
 
     def _path_of(self, node: dict[str, Any]) -> Path:
+        """Return the column that a node of the syntax tree names, or () if it names none."""
         parts = []
         if node.get("class") == "COLUMN_REF":
             parts = node["column_names"]
@@ -138,14 +149,17 @@ class Query:
         return (parts[0].lower(), *parts[1:]) if parts and parts != [_ROW] else ()
 
     def _parameters_in(self, function: dict[str, Any]) -> list[dict[str, Any]]:
-        """Where a lambda names its parameters. JSON's `->` is parsed alike, but its right side never names its left."""
+        """Return the nodes that name a lambda's parameters, which are not columns.
+
+        JSON's operator `->` is parsed as a lambda too, but its right side never names its left.
+        """
         names = {self._path_of(node) for node in _nodes(function["lhs"])} - {()}
         uses = [node for node in _nodes(function["expr"]) if self._path_of(node)[:1] in names]
         return [*_nodes(function["lhs"]), *uses] if uses else []
 
-    def _refuse_chance(self, nodes: list[dict[str, Any]]) -> None:
+    def _refuse_unrepeatable(self, nodes: list[dict[str, Any]]) -> None:
         for node in nodes:
-            if node.get("sample") or _CHANGING.fullmatch(node.get("function_name", "").lower()):
+            if node.get("sample") or _UNREPEATABLE_FUNCTIONS.fullmatch(node.get("function_name", "").lower()):
                 raise self.error(
                     "it would choose other samples on each rank and in each run. "
                     "For a random share, use hash(__key__) % 100 < 10, or the dataset's split()"
@@ -153,11 +167,11 @@ class Query:
 
 
 def spelled(path: Path) -> str:
-    """As SQL takes it."""
+    """Write a column's name as SQL, with quotes where it needs them."""
     return ".".join(part if _PLAIN_NAME.fullmatch(part) else '"' + part.replace('"', '""') + '"' for part in path)
 
 
-def _checked(text: str) -> str:
+def _require_text(text: str) -> str:
     if not isinstance(text, str) or not text.strip():
         raise UsageError(f'expected SQL as text, such as "json.score > 5", not {text!r}')
     return text
@@ -171,15 +185,17 @@ def _takes_item_zero(node: dict[str, Any]) -> bool:
 
 
 def _nodes(tree: Any) -> Iterator[dict[str, Any]]:
+    """Yield every dict in DuckDB's syntax tree."""
     if isinstance(tree, dict):
         yield tree
-    children: Collection[Any] = tree.values() if isinstance(tree, dict) else tree if isinstance(tree, list) else ()
-    for child in children:
-        yield from _nodes(child)
+        tree = list(tree.values())
+    if isinstance(tree, list):
+        for child in tree:
+            yield from _nodes(child)
 
 
 def _nested(columns: Mapping[Path, pa.Array]) -> dict[str, pa.Array]:
-    """Paths that begin alike become one struct. A whole object holds its parts already."""
+    """Build the table's columns. Paths with one beginning become a struct, unless that whole object is among them."""
     arrays: dict[str, pa.Array] = {}
     for name in dict.fromkeys(path[0] for path in columns):
         if twin := next((other for other in arrays if other.lower() == name.lower()), None):

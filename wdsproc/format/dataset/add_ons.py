@@ -11,7 +11,7 @@ from wdsproc.terminal import warn
 
 
 def check_add_ons(base: Dataset, add_ons: Sequence[Dataset]) -> None:
-    """After this, the shards can be paired by stem, and each of an add-on's says what it was made from."""
+    """Refuse add-ons whose shards cannot be paired with the dataset's by stem, or do not record their source."""
     if fields := rival_fields(declared(dataset.info, "steps") for dataset in (base, *add_ons)):
         raise UsageError(f"two of the joined datasets have different fields called {fields[0]}. Rename a step")
     for dataset in add_ons:
@@ -19,7 +19,7 @@ def check_add_ons(base: Dataset, add_ons: Sequence[Dataset]) -> None:
         if not all((dataset.listing(shard) or {}).get("source_xxh3_128") for shard in dataset.shards):
             raise UsageError(
                 f"the add-on {name} was not written by `wdsproc run` or `wdsproc dedup`, "
-                "so nothing says what it belongs to"
+                "so nothing says what it belongs to. Make it with one of those, from this dataset"
             )
         if (cut_by := _steps_that_cut(dataset)) and cut_by != _steps_that_cut(base):
             raise UsageError(
@@ -28,30 +28,38 @@ def check_add_ons(base: Dataset, add_ons: Sequence[Dataset]) -> None:
             )
         for shards in (dataset.shards, base.shards):
             if repeated := [stem for stem, times in Counter(shard.stem for shard in shards).items() if times > 1]:
-                raise UsageError(f"join pairs shards by stem, and more than one is called {repeated[0]}")
+                raise UsageError(
+                    f"join pairs shards by stem, and more than one is called {repeated[0]}. Read one folder at a time"
+                )
         stems = {shard.stem for shard in dataset.shards} | compared_by_dedup(dataset).keys()
         if stems.isdisjoint(shard.stem for shard in base.shards):
-            raise UsageError(f"the add-on {name} was made from other data: none of its shards' names is the dataset's")
+            raise UsageError(
+                f"the add-on {name} was made from other data: none of its shards' names is the dataset's. "
+                "Make it again from this dataset"
+            )
     _check_compared(base, add_ons)
 
 
 def _steps_that_cut(dataset: Dataset) -> set[str]:
-    """Their fingerprints. Clips of other lengths have the same keys."""
+    """Return the fingerprints of the steps that made clips.
+
+    Keys would not do: clips of any length have the same keys.
+    """
     infos = (info for info in dataset.infos.values() if is_ours(info) and "n_clips" in info)
     return {step["key"] for info in infos for step in info["steps"].values() if "clips" in step["counts"]}
 
 
 def compared_by_dedup(add_on: Dataset) -> dict[str, str]:
-    """By stem, the digest of each shard that `dedup` read, even if it left none of its samples."""
+    """Return the digest of each shard that `dedup` read, by stem. That includes shards of which it kept nothing."""
     inputs = (declared(info, DEDUP_KEY).get("inputs", {}) for info in add_on.infos.values())
     return {stem: digest for of_folder in inputs for stem, digest in of_folder.items()}
 
 
 def _check_compared(base: Dataset, add_ons: Sequence[Dataset]) -> None:
-    """All the samples of a shard that is newer than a `dedup` would pass for duplicates."""
+    """Refuse shards that `dedup` never read, because the join would drop all their samples as duplicates."""
     stems = {shard.stem for shard in base.shards}
     for add_on in add_ons:
-        if not compared_by_dedup(add_on):  # It may be what `dedup` read.
+        if not compared_by_dedup(add_on):  # `dedup` may have read this add-on, and so only the shards that it has.
             stems &= {shard.stem for shard in add_on.shards}
     for add_on in add_ons:
         if (compared := compared_by_dedup(add_on)) and (new := sorted(stems - compared.keys())):
@@ -70,5 +78,8 @@ def name_of(add_on: Dataset) -> str:
 
 
 def other_origin(add_on_shard: object, shard: object) -> str:
-    """An add-on is made from the shard itself, from the same input as the shard, or from another of its add-ons."""
+    """Return the message for an add-on shard that does not belong to its shard.
+
+    An add-on must be made from the shard itself, from the same input as the shard, or from another of its add-ons.
+    """
     return f"the add-on {add_on_shard} was made from other data than {shard}. Make the add-on again from this dataset"

@@ -27,8 +27,8 @@ def json_line(value: Any) -> bytes:
 
 
 def checked_line(value: Any) -> bytes:
-    """A dataclass as a JSON object, whose last key is the checksum of the text before it."""
-    text = _unclosed(value)
+    """Encode a dataclass as a JSON object, whose last key is the checksum of the text before it."""
+    text = _without_closing_brace(value)
     return b'%s%s"%s"}\n' % (text, _CHECKSUM_KEY, _checksum(text).encode())
 
 
@@ -41,11 +41,11 @@ def parse_line(kind: type[_Value], line: bytes) -> _Value | None:
     if "checksum" not in stored or stored["checksum"] == _checksum(line.rpartition(_CHECKSUM_KEY)[0]):
         return value
     # Another program may have added a key or reformatted the line, and left the values as they were.
-    return value if stored["checksum"] == _checksum(_unclosed(value)) else None
+    return value if stored["checksum"] == _checksum(_without_closing_brace(value)) else None
 
 
 def checked_mapping(mapping: dict[str, Any]) -> bytes:
-    """A mapping may have any key, so its checksum stands beside it, in a list."""
+    """Encode a mapping as the list `[mapping, checksum]`, since any key for the checksum might be taken."""
     return json_line([mapping, _checksum(json_line(mapping))])
 
 
@@ -61,7 +61,7 @@ def parse_mapping(data: bytes) -> dict[str, Any] | None:
 
 
 def validated(kind: type[_Value], stored: Any) -> _Value:
-    """Raises pydantic's `ValidationError`, which is a `ValueError`."""
+    """Convert parsed JSON to `kind`, or raise pydantic's `ValidationError`, which is a `ValueError`."""
     value: _Value = _adapter(kind).validate_python(stored)  # type: ignore[arg-type]
     return value
 
@@ -71,7 +71,7 @@ def _adapter(kind: type) -> TypeAdapter[Any]:
     return TypeAdapter(kind)
 
 
-def _unclosed(value: Any) -> bytes:
+def _without_closing_brace(value: Any) -> bytes:
     return json_line(value).removesuffix(b"}\n")
 
 

@@ -22,19 +22,19 @@ def write_constant_file(folder: Folder, data: bytes) -> dict[str, str]:
 
 
 def read_constant_file(folder: Folder, name: str) -> bytes | None:
-    """None if it is lost or damaged."""
+    """Return the file's content, or None if it is lost or damaged."""
     data = folder.read(name)
     return data if data is not None and _name_of(data) == name else None
 
 
 def file_of(constant: Any) -> str | None:
-    """The file that a constant refers to. A dataset cannot name any other file in this way."""
+    """Return the file that a constant refers to, or None. Only names in the folder of constants are accepted."""
     name = constant.get("file") if isinstance(constant, dict) else None
     return name if isinstance(name, str) and _NAME.fullmatch(name) else None
 
 
 def files_of_steps(steps: Mapping[str, Any]) -> set[str]:
-    """The files that the constants of these steps, as `dataset_info.json` has them, refer to."""
+    """Return the files that these entries of `steps` in `dataset_info.json` refer to."""
     return {name for step in steps.values() for name in map(file_of, step["constants"].values()) if name}
 
 
@@ -48,7 +48,10 @@ def keep_constant_files(folder: Folder, steps: Mapping[str, Any], sources: Colle
             if data := next(filter(None, copies), None):
                 folder.write(name, data)
             else:
-                warn(f"warning: the input lacks {name}, a constant of one of its steps, so the output lacks it too")
+                warn(
+                    f"warning: the input lacks {name}, a constant of one of its steps, so the output lacks it too. "
+                    "Copy the input together with its .wdsproc folder"
+                )
 
 
 def _name_of(data: bytes) -> str:

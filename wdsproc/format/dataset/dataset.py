@@ -29,7 +29,7 @@ class Dataset:
 
     @cached_property
     def info(self) -> Info:
-        """What all the folders agree on."""
+        """The entries of `dataset_info.json` on which all the folders agree."""
         first, *others = list(self.infos.values()) or [{}]
         common = {
             key: value
@@ -49,7 +49,7 @@ class Dataset:
         return self._listings.get((shard.place, split(shard.address)[1]))
 
     def unlisted(self) -> list[str]:
-        """Shards that lie in a folder of ours and are not ours, such as a stray copy."""
+        """Return the shards in a folder that wdsproc wrote which its `dataset_info.json` does not list."""
         ours = {folder for folder, info in self.infos.items() if is_ours(info)}
         inside = (shard for shard in self.shards if shard.folder in ours and not shard.is_pipe)
         return [str(shard) for shard in inside if self.listing(shard) is None]
@@ -61,7 +61,7 @@ class Dataset:
 
 
 def open_dataset(addresses: Addresses, base: Path = Path()) -> Dataset:
-    """A dataset that is finished and has all its shards."""
+    """Find a dataset's shards, and refuse it if it is unfinished or lacks some."""
     dataset = find_dataset(addresses, base)
     for folder, info in dataset.infos.items():
         require_finished(info, folder)
@@ -71,39 +71,49 @@ def open_dataset(addresses: Addresses, base: Path = Path()) -> Dataset:
             "Restore them, or name the remaining ones with a glob"
         )
     if strays := dataset.unlisted():
-        warn(f"warning: reading shards that their folder's dataset_info.json does not list: {name_some(strays)}")
+        warn(
+            f"warning: reading shards that their folder's dataset_info.json does not list: {name_some(strays)}. "
+            "If they are stray copies, move them out of the folder"
+        )
     if fields := rival_fields(declared(info, "steps") for info in dataset.infos.values()):
         makers = filter(None, (step_of_field(info, fields[0]) for info in dataset.infos.values()))
         has_both_rules = len({"pictures" in step for step in makers}) > 1
-        hint = ". Only some turned pictures upright. --force updates an older output" if has_both_rules else ""
+        advice = "Their values may not be comparable. Run one recipe on all of them"
+        if has_both_rules:
+            advice = "Only some turned pictures upright. --force updates an older output"
         names, folders = name_some(fields, 20), name_some(dataset.infos)
-        warn(f"warning: these folders made {names} with different models or options: {folders}{hint}")
+        warn(f"warning: these folders made {names} with different models or options: {folders}. {advice}")
     return dataset
 
 
 def find_dataset(addresses: Addresses, base: Path = Path()) -> Dataset:
-    """A dataset in whatever state it is."""
+    """Find a dataset's shards, even if it is unfinished or lacks some."""
     dataset = Dataset([], {}, [])
-    folders: dict[str, str] = {}  # By public address: each shard's URL may have a signature of its own.
+    # Each shard's URL may have a signature of its own, so a folder goes by the first URL seen for its public address.
+    folders: dict[str, str] = {}
     for address in as_list(addresses):
         named = [] if address.startswith(PIPE) else _named_folders(address, base)
         infos = {folder: info for folder in named if (info := read_info(folder))}
         shards = find_shards(address, base, may_be_empty=len(named) == 1 and any(map(is_ours, infos.values())))
         found = {(shard.place, split(shard.address)[1]) for shard in shards} if infos else set()
         for folder, info in infos.items():
-            dataset.infos[folders.setdefault(place := public(folder), folder)] = info
+            place = public(folder)
+            folders.setdefault(place, folder)
+            dataset.infos[folders[place]] = info
             dataset.missing += (join(place, it["url"]) for it in _listed(info) if (place, it["url"]) not in found)
         for shard in shards:
             if not shard.is_pipe:
-                if (folder := folders.setdefault(shard.place, shard.folder)) not in dataset.infos:
+                folder = folders.setdefault(shard.place, shard.folder)
+                if folder not in dataset.infos:
                     dataset.infos[folder] = read_info(folder)
-                shard = shard if folder == shard.folder else replace(shard, folder=folder)
+                if folder != shard.folder:
+                    shard = replace(shard, folder=folder)
             dataset.shards.append(shard)
     return dataset
 
 
 def _named_folders(address: str, base: Path) -> list[str]:
-    """Those that are meant whole, so that a shard which they list and lack is missing."""
+    """Return the folders that an address names as a whole. Only in those does an absent shard count as missing."""
     if not is_remote(address) and os.path.isdir(whole := resolved(address, base)):
         return [whole]
     candidates = (it for it in expand_braces(address) if not shard_filenames([split(it)[1]]) and "*" not in public(it))

@@ -46,7 +46,7 @@ class ShardLocation:
 
     @property
     def is_read_remotely(self) -> bool:
-        """And not from a local copy."""
+        """Whether the shard is remote, and its address does not ask for a local copy."""
         return is_remote(self.address) and not self.address.startswith(addresses.CACHED)
 
     @property
@@ -56,7 +56,10 @@ class ShardLocation:
 
     def require_version(self, purpose: str) -> None:
         if self.stamp.version == "":
-            raise UsageError(f"the server gives no ETag or date for {self}, and {purpose} needs one to notice a change")
+            raise UsageError(
+                f"the server gives no ETag or date for {self}, and {purpose} needs one to notice a change. "
+                "Download the shards, and name the local folder"
+            )
 
     def __str__(self) -> str:
         return f"{self.stem} (from a pipe)" if self.is_pipe else public(self.address)
@@ -70,7 +73,7 @@ class _PassedOver:
     copies: set[str] = field(default_factory=set)
 
     def sift(self, files: Iterable[str]) -> list[str]:
-        """The shards among the addresses of visible files. Any other archive is noted."""
+        """Return those of the files that are shards, and remember any other archives for the warning."""
         archives = [file for file in files if is_archive(os.path.basename(file)) or is_shard(file)]
         copies = zstd_copies(archives)
         self.copies |= copies
@@ -87,7 +90,10 @@ class _PassedOver:
 
 
 def find_shards(address: str, base: Path = Path(), may_be_empty: bool = False) -> list[ShardLocation]:
-    """The shards at one address, a folder's or a glob's in numeric order. Paths are relative to `base`."""
+    """Return the shards at one address. Those of a folder or a glob are in numeric order.
+
+    Paths are relative to `base`. Finding no shard is an error, unless the folder `may_be_empty`.
+    """
     if address.startswith(PIPE):
         return [_pipe(command, base.absolute()) for command in expand_braces(address)]
     passed_over = _PassedOver()
@@ -109,7 +115,7 @@ def shard_filenames(names: Iterable[str]) -> list[str]:
 
 
 def split_names(folder: Path) -> list[str]:
-    """The folders in a folder that hold shards."""
+    """Return the names of the subfolders that hold shards."""
     return sorted(inner.name for inner in folder.glob("[!.]*/") if os.access(inner, os.R_OK) and shard_names(inner))
 
 
@@ -124,12 +130,12 @@ def _find_local(path: Path, may_be_empty: bool, passed_over: _PassedOver) -> lis
     # What exists is taken literally, so a folder's name may hold brackets and braces.
     root = next(parent for parent in (path, *path.parents) if os.path.exists(parent))
     if root == path:
-        return _in_folder(path, passed_over) if may_be_empty else _at(path, passed_over)
+        return _in_local_folder(path, passed_over) if may_be_empty else _shards_at(path, passed_over)
     shards: list[ShardLocation] = []
     missing = []
     for pattern in expand_braces(str(path.relative_to(root))):
         if os.path.exists(root / pattern):
-            shards += _at(root / pattern, passed_over)
+            shards += _shards_at(root / pattern, passed_over)
         elif found := dict.fromkeys(_glob(pattern, root, passed_over)):  # `**` gives a folder and its files.
             shards += found
         else:
@@ -142,27 +148,28 @@ def _find_local(path: Path, may_be_empty: bool, passed_over: _PassedOver) -> lis
 def _glob(pattern: str, root: Path, passed_over: _PassedOver) -> Iterator[ShardLocation]:
     paths = [root / name for name in sorted(glob.glob(pattern, root_dir=root, recursive=True), key=numeric_order)]
     if not pattern.endswith("*"):
-        yield from (shard for path in paths for shard in _at(path, passed_over))
+        yield from (shard for path in paths for shard in _shards_at(path, passed_over))
         return
     # A final `*` also catches notes, dataset_info.json and folders without shards.
     files = set(passed_over.sift(str(path) for path in paths if not path.is_dir()))
     for path in paths:
         if str(path) in files:
-            yield from _at(path, passed_over)
+            yield from _shards_at(path, passed_over)
         elif path.is_dir():
-            yield from _in_folder(path, passed_over)
+            yield from _in_local_folder(path, passed_over)
 
 
-def _in_folder(path: Path, passed_over: _PassedOver) -> list[ShardLocation]:
+def _in_local_folder(path: Path, passed_over: _PassedOver) -> list[ShardLocation]:
     folder = os.path.realpath(path)
     files = passed_over.sift(os.path.join(folder, name) for name in _visible(os.listdir(path)))
-    return [_file(*os.path.split(file)) for file in files]
+    return [_local_shard(*os.path.split(file)) for file in files]
 
 
-def _at(path: Path, passed_over: _PassedOver) -> list[ShardLocation]:
+def _shards_at(path: Path, passed_over: _PassedOver) -> list[ShardLocation]:
+    """Return the one shard at a path that exists, or the shards of a folder, which must have some."""
     if not path.is_dir():
-        return [_file(os.path.realpath(path.parent), path.name)]
-    if shards := _in_folder(path, passed_over):
+        return [_local_shard(os.path.realpath(path.parent), path.name)]
+    if shards := _in_local_folder(path, passed_over):
         return shards
     if splits := split_names(path):
         advice = f"These folders in it have some: {name_some(splits)}. {_advice_on_splits(str(path), splits)}"
@@ -179,7 +186,7 @@ def _advice_on_splits(folder: str, splits: list[str]) -> str:
     )
 
 
-def _file(folder: str, name: str) -> ShardLocation:
+def _local_shard(folder: str, name: str) -> ShardLocation:
     address = os.path.join(folder, name)
     try:
         status = os.stat(address)
@@ -201,7 +208,7 @@ def _find_remote(address: str, may_be_empty: bool, passed_over: _PassedOver) -> 
 
     found = {pattern: from_listing(pattern) for pattern in patterns}
     others = [pattern for pattern in patterns if not found[pattern]]
-    found.update(zip(others, remote.together(lambda it: _remote_at(it, passed_over), others), strict=True))
+    found.update(zip(others, remote.together(lambda it: _remote_shards_at(it, passed_over), others), strict=True))
     if (missing := [pattern for pattern in patterns if not found[pattern]]) and not may_be_empty:
         problem = f"no shard matches {name_some(missing)}"
         if is_http(address):
@@ -213,11 +220,13 @@ def _find_remote(address: str, may_be_empty: bool, passed_over: _PassedOver) -> 
     return [shard for pattern in patterns for shard in found[pattern]]
 
 
-def _remote_at(pattern: str, passed_over: _PassedOver) -> list[ShardLocation]:
+def _remote_shards_at(pattern: str, passed_over: _PassedOver) -> list[ShardLocation]:
+    """Return the shards that a URL without braces names: one file, a folder's, or a glob's."""
     folder, name = addresses.split(pattern)
     if is_shard(name) and (stamp := remote.stat(pattern)):
         return [ShardLocation(pattern, stem(name), folder, stamp)]
     if is_http(pattern):
+        # A web server has no listing, but a folder that wdsproc wrote lists its shards in dataset_info.json.
         info = {} if is_shard(name) else read_info(pattern)
         names = [entry["url"] for entry in info.get("shardlist", [])] if is_ours(info) else []
         stamps = remote.together(Folder.at(pattern).stat, names)
@@ -225,6 +234,7 @@ def _remote_at(pattern: str, passed_over: _PassedOver) -> list[ShardLocation]:
     # What exists is taken literally, as on a local disk.
     if (shards := _in_remote_folder(pattern, passed_over)) or not _MAGIC.search(pattern):
         return shards
+    # As in a shell, a wildcard does not match hidden files and folders.
     matches = {
         match: stamp
         for match, stamp in sorted(remote.glob(pattern).items(), key=lambda pair: numeric_order(pair[0]))

@@ -24,7 +24,7 @@ class Duplicate(TypedDict):
 
 
 def write_duplicates(store: OutputFolder, duplicates: Iterable[Duplicate]) -> str:
-    """Returns the list's checksum, which belongs in `dataset_info.json`."""
+    """Write the list of removed samples, and return its checksum, which belongs in `dataset_info.json`."""
     digest = xxhash.xxh3_128()
     with store.folder.new_file() as file:
         for duplicate in duplicates:
@@ -36,7 +36,7 @@ def write_duplicates(store: OutputFolder, duplicates: Iterable[Duplicate]) -> st
 
 
 def read_duplicates(store: OutputFolder, info: Info) -> Iterator[Duplicate]:
-    """Nothing, unless the folder is a finished output of `dedup`."""
+    """Yield the samples that were removed. There are none unless the folder is a finished output of `dedup`."""
     checksum = declared(info, DEDUP_KEY).get("list_xxh3_128")
     if checksum is None or not info["n_filtered"]:
         return

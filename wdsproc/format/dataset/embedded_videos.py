@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from typing import Any
 
 from wdsproc.errors import SampleError, UsageError, name_some
@@ -17,13 +16,20 @@ CLASS = "meta.json:class"
 def embedded_videos(
     dataset: Dataset, selector: Selector, classes: Sequence[str], max_per_class: int | None, class_from: str = CLASS
 ) -> Iterator[tuple[str, str, str, Any]]:
-    """Where each is, its key, its class and its value. The first of each class are taken; no classes means all."""
+    """Yield each video's place for messages, its key, its class and its value.
+
+    Only the first `max_per_class` of each class are taken. If `classes` is empty, every class is.
+    """
     label, seen = Selector(class_from), Counter[str]()
+    is_class_required = bool(classes) or class_from != CLASS  # Most datasets have no classes.
     for sample, location in read_samples(dataset, f"read {selector.text}"):
         with error_context(where := f"{location}: key {sample.key}"):
-            name = ""
-            with suppress(*[SampleError] * (not classes and class_from == CLASS)):  # Most datasets have no classes.
+            try:
                 name = str(label.read(sample))
+            except SampleError:
+                if is_class_required:
+                    raise
+                name = ""
             seen[name] += 1
             if (classes and name not in classes) or (max_per_class and seen[name] > max_per_class):
                 continue

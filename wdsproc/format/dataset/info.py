@@ -21,9 +21,22 @@ DEDUP_KEY = "wdsproc_dedup"
 RENAME_KEY = "wdsproc_rename"
 Info = dict[str, Any]
 
+# An output inherits every key of its input's file except these.
 _OWN_KEYS = (
-    *("format_version", "complete", "n_samples", "n_filtered", "n_rejected", "n_cut", "n_clips"),
-    *("wids_version", "shardlist", "fields", "steps", PINS_KEY, DEDUP_KEY, RENAME_KEY),
+    "format_version",
+    "complete",
+    "n_samples",
+    "n_filtered",
+    "n_rejected",
+    "n_cut",
+    "n_clips",
+    "wids_version",
+    "shardlist",
+    "fields",
+    "steps",
+    PINS_KEY,
+    DEDUP_KEY,
+    RENAME_KEY,
 )
 
 
@@ -88,7 +101,7 @@ class DamagedInfoError(UsageError):
 
 
 def read_info(folder: Address, name: str = INFO_NAME) -> Info:
-    """The folder's file, or nothing if it has none."""
+    """Read and check a folder's `dataset_info.json`. The result is empty if the folder has none."""
     place = Folder.at(folder)
     data, path = place.read(name), place.address_of(name)
     try:
@@ -109,6 +122,7 @@ def read_info(folder: Address, name: str = INFO_NAME) -> Info:
 
 
 def is_ours(info: Info) -> bool:
+    """Whether wdsproc wrote this file. Other tools use the name `dataset_info.json` too."""
     return isinstance(info.get("format_version"), int) and "complete" in info
 
 
@@ -178,7 +192,7 @@ def finished_info(
 
 
 def declared(info: Info, key: str) -> dict[str, Any]:
-    """`fields`, `steps` or what `dedup` recorded. In other people's files these names may mean anything."""
+    """Return a section such as `fields` or `steps`. It is empty for another tool's file, where it may mean anything."""
     return info.get(key, {}) if is_ours(info) else {}
 
 
@@ -189,7 +203,7 @@ def step_of_field(info: Info, field: str) -> dict[str, Any] | None:
 
 
 def written_names(entry: Mapping[str, Any]) -> dict[str, str]:
-    """By the name that a step gave each of its fields, the name that the field has in the shards."""
+    """Map each name that a step gave a field to the name that the field has in the shards, after `rename`."""
     return dict(zip(entry.get("fields_before_rename", entry["fields"]), entry["fields"], strict=True))
 
 
@@ -203,11 +217,14 @@ def steps_selected(info: Info, selector: Selector) -> list[dict[str, Any]]:
 
 
 def rival_fields(steps_of_datasets: Iterable[Mapping[str, Any]]) -> list[str]:
-    """The fields that some datasets made with different models or options."""
-    keys: dict[str, str] = {}
+    """Return the fields that two of the datasets made with different models or options."""
+    fingerprints: dict[str, str] = {}
     rivals = []
     for step in (step for steps in steps_of_datasets for step in steps.values()):
-        rivals += [field for field in step["fields"] if keys.setdefault(field.lower(), step["key"]) != step["key"]]
+        for field in step["fields"]:
+            first_fingerprint = fingerprints.setdefault(field.lower(), step["key"])
+            if first_fingerprint != step["key"]:
+                rivals.append(field)
     return list(dict.fromkeys(rivals))
 
 

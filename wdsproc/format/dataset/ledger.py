@@ -17,7 +17,9 @@ from wdsproc.format.storage import remote
 from wdsproc.format.storage.atomic import Stamp
 from wdsproc.format.storage.filesystem import Folder
 
-MANIFEST, _RECORDS, _JOURNAL = (f".wdsproc/{name}" for name in ("manifest.jsonl", "records", "journal"))
+MANIFEST = ".wdsproc/manifest.jsonl"
+_RECORDS = ".wdsproc/records"
+_JOURNAL = ".wdsproc/journal"
 _COPIES_IN_A_FILE = 500
 _SECONDS_BETWEEN_WRITES = 2.0
 
@@ -25,17 +27,19 @@ _SECONDS_BETWEEN_WRITES = 2.0
 @dataclass
 class Records:
     by_stem: dict[str, Record | None]  # None marks a shard that must be made again.
-    files: list[str]  # Those that a manifest of these records makes needless.
+    files: list[str]  # The record files and journals that can be deleted once these records are in the manifest.
 
 
 @dataclass(frozen=True)
 class Ledger:
+    """Reads and writes the records of one output folder."""
+
     folder: Folder
 
     def read(self) -> Records:
-        """Read the manifest last: a record file deleted meanwhile has been merged into it.
+        """Read every record. A damaged one is left out if it is in the manifest, and is None if it has its own file.
 
-        A damaged record proves nothing. One in the manifest is left out, and one in its own file counts as None.
+        Read the manifest last: a record file deleted meanwhile has been merged into it.
         """
         listed = {name: stamp for name, stamp in self.folder.entries(_RECORDS).items() if name.endswith(".json")}
         journal = [f"{_JOURNAL}/{name}" for name in self.folder.entries(_JOURNAL)]
@@ -55,11 +59,11 @@ class Ledger:
         return self.folder.write(f"{_RECORDS}/{record.stem}.json", checked_line(record))
 
     def forget(self, stem: str) -> None:
-        """Deleting the record's file would not do: the manifest may hold an older one."""
+        """Mark a shard as not done. Deleting its record's file would not do: the manifest may hold an older one."""
         self.folder.write(f"{_RECORDS}/{stem}.json", json_line(None))
 
     def fold(self, records: Iterable[Record], files: Iterable[str] | None = None) -> None:
-        """Make these the manifest, in place of these files or of all."""
+        """Write these records as the manifest. Then delete `files`, or by default all record files and journals."""
         self.folder.update(MANIFEST, b"".join(map(checked_line, records)))
         if files is not None:
             self.folder.remove(files)
@@ -69,29 +73,32 @@ class Ledger:
 
 
 class Journal:
+    """Writes copies of many records into one file, so that a resumed run needs few requests to read them."""
+
     def __init__(self, folder: Folder) -> None:
         self._folder, self._name = folder, ""
         self._lines: list[bytes] = []
-        self._written_at, self._has_news = time.monotonic(), False
+        self._written_at, self._has_unwritten_lines = time.monotonic(), False
 
     def add(self, record: Record, stamp: Stamp) -> None:
         if not self._lines:
             self._name = f"{_JOURNAL}/{secrets.token_hex(8)}.tsv"
         self._lines.append(json.dumps([f"{record.stem}.json", *stamp]).encode() + b"\t" + checked_line(record))
-        self._has_news = True
+        self._has_unwritten_lines = True
         if len(self._lines) == _COPIES_IN_A_FILE or time.monotonic() - self._written_at > _SECONDS_BETWEEN_WRITES:
             self.flush()
 
     def flush(self) -> None:
-        if self._has_news:
+        if self._has_unwritten_lines:
             with suppress(OSError):  # Without it, planning merely takes more requests.
                 self._folder.write(self._name, b"".join(self._lines))
         if len(self._lines) == _COPIES_IN_A_FILE:
             self._lines = []
-        self._written_at, self._has_news = time.monotonic(), False
+        self._written_at, self._has_unwritten_lines = time.monotonic(), False
 
 
 def _valid_copies(journal: bytes, listed: Mapping[str, Stamp | None]) -> Iterator[Record]:
+    """Yield the journal's records whose own files are still as they were when the copies were made."""
     for line in journal.splitlines():
         label, _, copy = line.partition(b"\t")
         with suppress(ValueError):

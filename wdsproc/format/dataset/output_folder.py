@@ -31,15 +31,20 @@ from wdsproc.format.storage.filesystem import Folder
 from wdsproc.format.tar.index import ShardIndex
 
 HIDDEN = ".wdsproc"
-STATE, _PARTS, _LAST_INFO = (f"{HIDDEN}/{name}.json" for name in ("run", "parts", "last_info"))
-NOTES, REJECTS, _CONSTANTS = (f"{HIDDEN}/{name}" for name in ("notes", "rejects", "constants"))
-# The tables of results. The other two folders exist only while the dataset is unfinished: one has tables for the
-# outputs in `reuse` that have none, and one has replaced shards whose results may still be needed.
-TABLES, BORROWED, _REPLACED = (f"{HIDDEN}/{name}" for name in ("results", "borrowed", "replaced"))
+STATE = f"{HIDDEN}/run.json"
+_PARTS = f"{HIDDEN}/parts.json"
+_LAST_INFO = f"{HIDDEN}/last_info.json"
+NOTES = f"{HIDDEN}/notes"
+REJECTS = f"{HIDDEN}/rejects"
+_CONSTANTS = f"{HIDDEN}/constants"
+TABLES = f"{HIDDEN}/results"
+# The next two folders exist only while the dataset is unfinished.
+BORROWED = f"{HIDDEN}/borrowed"  # Result tables for the outputs in `reuse` that have none of their own.
+_REPLACED = f"{HIDDEN}/replaced"  # Replaced shards whose results may still be needed.
 
 
 class OutputFolder:
-    """`part` names a writer that shares the folder with others."""
+    """Reads and writes the files of one output. `part` is this writer's name if it shares the folder with others."""
 
     def __init__(self, address: addresses.Address, part: str | None = None, scratch: Path | None = None) -> None:
         self.folder = Folder.at(address, writers.temporary_folder(part), scratch)
@@ -51,6 +56,7 @@ class OutputFolder:
         self.folder.update(INFO_NAME, encode_info(info))
 
     def read_index(self, stem: str, digest: str) -> ShardIndex | None:
+        """Return a shard's stored index, if it is intact. To open a shard, use `indexes.ShardOpener`."""
         return ShardIndex.parse(self.read_index_bytes(stem), digest)
 
     def read_index_bytes(self, stem: str) -> bytes:
@@ -76,7 +82,7 @@ class OutputFolder:
             self.folder.move(shard_name(stem), replaced_name(digest))
 
     def keep_results_of(self, records: Iterable[Record]) -> None:
-        """Once the dataset is finished, no other results can be of use."""
+        """Delete all result tables but those of these records, and all that only an unfinished dataset needs."""
         self._keep_only(TABLES, map(table_of, records))
         for folder in {BORROWED, _REPLACED} & {f"{HIDDEN}/{name}" for name in self.folder.entries(HIDDEN)}:
             self.folder.remove_folder(folder)
@@ -100,11 +106,14 @@ class OutputFolder:
 
     def remove_abandoned_files(self) -> None:
         """Once the dataset is finished, remove the temporary files of writers that were killed."""
-        if self._part:  # Any other writer is alone, and removes them all with its own.
+        if self._part:  # A writer that is not a part removes the whole temporary folder anyway.
             writers.remove_abandoned_files(self.folder, self._part)
 
     def read_state(self) -> RunState | None:
-        """None unless `wdsproc run` has written here. If `run.json` is lost, other files give what it had settled."""
+        """Return the state, or None if `wdsproc run` never wrote here.
+
+        A lost `run.json` is rebuilt from other files.
+        """
         if state := self.read_state_file():
             return state
         records, info = self.ledger.read().by_stem, self.read_last_info()
@@ -113,7 +122,7 @@ class OutputFolder:
         return None
 
     def read_state_file(self) -> RunState | None:
-        """None if `run.json` is lost or damaged."""
+        """Return the content of `run.json`, or None if it is lost or damaged."""
         data = self.folder.read(STATE) or b""
         version = (parse_mapping(data) or {}).get("format_version")
         if isinstance(version, int):
@@ -139,24 +148,29 @@ class OutputFolder:
         return {}
 
     def keep_last_info(self) -> None:
-        """Copy it, so that it stands in for lost records until the dataset is finished again."""
+        """Copy the last finished `dataset_info.json`, to stand in for lost records until the next one is written."""
         if info := self.read_last_info():
             self.folder.update(_LAST_INFO, encode_info(info))
 
     def claim_for_parts(self, recipe: dict[str, Any], replace: bool) -> None:
-        """The first part of an unfinished dataset says what all of them run."""
+        """Store the recipe that all parts must run. The first part to come decides, unless `replace` is set."""
         data = self.folder.read(_PARTS)
         is_damaged = data is not None and parse_mapping(data) is None
-        (self.folder.update if replace or is_damaged else self.folder.create)(_PARTS, checked_mapping(recipe))
+        if replace or is_damaged:
+            self.folder.update(_PARTS, checked_mapping(recipe))
+        else:
+            self.folder.create(_PARTS, checked_mapping(recipe))
 
     def recipe_of_parts(self) -> dict[str, Any] | None:
         return parse_mapping(self.folder.read(_PARTS) or b"")
 
     def forget_last_info(self) -> None:
-        self.folder.remove([_LAST_INFO] if self.folder.stat(_LAST_INFO) else [])
+        if self.folder.stat(_LAST_INFO):
+            self.folder.remove([_LAST_INFO])
 
     def forget_parts(self) -> None:
-        self.folder.remove([_PARTS] if self.folder.stat(_PARTS) else [])
+        if self.folder.stat(_PARTS):
+            self.folder.remove([_PARTS])
 
     def failed_stems(self) -> list[str]:
         return [name.removesuffix(".txt") for name in self.folder.entries(f"{HIDDEN}/failures")]
@@ -171,7 +185,10 @@ class OutputFolder:
         self.folder.remove_folder(f"{HIDDEN}/failures")
 
     def read_notes(self, record: Record) -> list[Note] | None:
-        """None if they are lost or damaged. Without a checksum in the record, they must at least add up to it."""
+        """Return a shard's notes, or None if they are lost or damaged.
+
+        An older record has no checksum of them, so they are checked against its counts instead.
+        """
         if record.is_rebuilt:
             return None
         data = (self.folder.read(notes_name(record.stem)) or b"") if record.has_notes else b""
@@ -185,18 +202,18 @@ class OutputFolder:
         return FileIdentity(*self.folder.write(notes_name(stem), data), xxhash.xxh3_128_hexdigest(data))
 
     def read_constants(self, fingerprint: str) -> dict[str, Any] | None:
-        """None if they are lost or damaged, or if the step was never loaded."""
+        """Return a step's constants, or None if they are lost or damaged, or if the step was never loaded."""
         constants = parse_mapping(self.folder.read(constants_name(fingerprint)) or b"")
         files = filter(None, map(file_of, (constants or {}).values()))
         return constants if all(read_constant_file(self.folder, name) for name in files) else None
 
     def write_constants(self, fingerprint: str, constants: dict[str, Any]) -> None:
-        """A value that is bytes is a large array, which gets a file of its own."""
+        """Store a step's constants. A value that is bytes is a large array, which gets a file of its own."""
         files = {name: write_constant_file(self.folder, it) for name, it in constants.items() if isinstance(it, bytes)}
         self.folder.update(constants_name(fingerprint), checked_mapping(constants | files))
 
     def copy_constants(self, other: "OutputFolder", theirs: str, ours: str) -> bool:
-        """From one fingerprint to another. Gives whether they were there."""
+        """Copy the constants of fingerprint `theirs` in another output to `ours`. Return whether they were there."""
         if (constants := other.read_constants(theirs)) is None:
             return False
         files = {
@@ -209,7 +226,10 @@ class OutputFolder:
         self._keep_only(_CONSTANTS, map(constants_name, fingerprints))
 
     def keep_notes_and_rejects_of(self, stems: Collection[str]) -> None:
-        """A shard that wrote no sample has only these files, and nothing else finds them once its record is lost."""
+        """Delete the notes and rejects of all other shards.
+
+        A shard that wrote no sample has only these files, so nothing else would find them once its record is lost.
+        """
         self._keep_only(NOTES, map(notes_name, stems))
         self._keep_only(REJECTS, map(rejects_name, stems))
 
@@ -223,7 +243,7 @@ def shard_name(stem: str) -> str:
 
 
 def table_of(record: Record) -> str:
-    """Empty for a record of the first release."""
+    """Return the name of a record's result table, or "" for a record of the first release, which has none."""
     return table_name(TABLES, record.stem, record.table.digest) if record.table else ""
 
 

@@ -15,7 +15,7 @@ UNKNOWN_SIZE = -1
 
 @dataclass(frozen=True, slots=True)
 class FileIdentity:
-    """A file's content, and the stamp that stands for it while it stays the same."""
+    """A file's checksum, with the size and version by which to tell cheaply that it has not changed since."""
 
     size: int
     version: int | str
@@ -32,7 +32,7 @@ class FileIdentity:
 class StepRecord:
     name: str
     key: str  # The step's fingerprint.
-    suffixes: list[str]  # Its fields, less its name: ".npy", "_mask.npy".
+    suffixes: list[str]  # Its fields' names without the step's name, such as ".npy" and "_mask.npy".
     n_dropped: int
     counts: Counts
     add_ons: list[str] = field(default_factory=list)  # The digests of the add-on shards whose fields it reads.
@@ -56,12 +56,12 @@ class Record:
     """Proof that one input shard was processed, and how."""
 
     stem: str
-    place: str
+    place: str  # The input shard's `ShardLocation.place`.
     source: FileIdentity
     output: FileIdentity | None  # None when no sample was left to write.
     steps: list[StepRecord]
     keep: list[str]
-    limits: list[int]
+    limits: list[int]  # What `limits.sample_limits` gave.
     n_samples: int
     n_filtered: int
     n_rejected: int
@@ -75,7 +75,7 @@ class Record:
     retry_rejected: bool = False  # `--retry-rejected` has yet to reach this shard.
     add_ons: list[str] = field(default_factory=list)  # The digest of each joined shard, or "" where there is none.
     n_not_joined: int = 0  # The filtered samples that an add-on lacks.
-    table: FileIdentity | None = None  # Of its results.
+    table: FileIdentity | None = None  # Its result table.
     rename: dict[str, str] = field(default_factory=dict)
     clips: ClipCounts | None = None  # If the recipe cuts samples into clips.
 
@@ -90,13 +90,13 @@ class Record:
 
     @property
     def is_rebuilt(self) -> bool:
-        """It comes from `dataset_info.json`, which says only enough to find results in the shard."""
+        """Whether the record was rebuilt from `dataset_info.json`. It then says only enough to find results."""
         return self.source.size == UNKNOWN_SIZE
 
 
 @dataclass(frozen=True, slots=True)
 class Note:
-    """What a step had to say about one sample."""
+    """Why one sample was rejected or filtered, or what a step counted in it."""
 
     key: str
     outcome: Literal["rejected", "filtered", "counted"]
@@ -111,7 +111,7 @@ class Note:
 
 
 class NoteTotals:
-    """What a shard's notes add up to, as its record has it."""
+    """The totals of a shard's notes, to compare with the counts in its record."""
 
     def __init__(self, notes: Iterable[Note]) -> None:
         self.outcomes = Counter[str]()
@@ -137,7 +137,8 @@ class RunState:
     # What each fingerprint covers. That is empty in a state which was recovered from the records.
     identities: dict[str, dict[str, Any]] = field(default_factory=dict)
     n_shards: int = 0
-    pending: list[str] = field(default_factory=list)
+    pending: list[str] = field(default_factory=list)  # The stems of the shards that the run set out to write.
     started_at: float = 0.0
-    forced: dict[str, float] = field(default_factory=dict)  # Records that --force has yet to replace: `finished_at`.
+    # By stem, the `finished_at` of each record that --force has yet to replace.
+    forced: dict[str, float] = field(default_factory=dict)
     is_first_release: bool = True  # No later release, whose fingerprints cover more, has run here yet.

@@ -1,4 +1,4 @@
-"""What lost bookkeeping can be rebuilt from: `run.json` from the records, and both from `dataset_info.json`."""
+"""Rebuild lost bookkeeping: `run.json` from the records, and both from `dataset_info.json`."""
 
 from collections.abc import Iterable
 
@@ -7,7 +7,7 @@ from wdsproc.format.dataset.records import UNKNOWN_SIZE, ClipCounts, FileIdentit
 
 
 def recovered_state(records: Iterable[Record], info: Info) -> RunState:
-    """A record's pins go before those of `info`, and a later record's before an earlier one's."""
+    """Rebuild the run's state. A record's pins override those of `info`, and a later record's an earlier one's."""
     state = RunState(FORMAT_VERSION, dict(info.get(PINS_KEY, {})), is_first_release=PINS_KEY not in info)
     state.identities = {entry["key"]: {} for entry in declared(info, "steps").values()}
     for record in sorted(records, key=lambda record: record.finished_at):
@@ -21,7 +21,10 @@ def recovered_state(records: Iterable[Record], info: Info) -> RunState:
 
 
 def rebuilt_records(info: Info, inputs: Iterable[Info]) -> dict[str, Record]:
-    """By stem. `inputs` are the input's files: their steps are listed too, but did not run on this output."""
+    """Rebuild the records, by stem, from a finished output's `dataset_info.json`.
+
+    `inputs` are the input's own such files. Their steps are listed in `info` too, but did not run on this output.
+    """
     inherited = {(name, entry["key"]) for other in inputs for name, entry in declared(other, "steps").items()}
     steps = [
         StepRecord(
@@ -61,5 +64,5 @@ def _suffixes(name: str, entry: Info) -> list[str]:
 
 
 def _counted(entry: Info) -> dict[str, int | float]:
-    """The file has only the whole dataset's counts. All that matters here is whether the step has any."""
+    """Return the step's counts as zeros. The file has only totals, and a record needs only their names."""
     return dict.fromkeys(entry["counts"], 0)

@@ -25,6 +25,7 @@ from wdsproc.format.storage import remote
 from wdsproc.format.storage.addresses import PIPE, is_remote
 from wdsproc.format.storage.atomic import Stamp
 from wdsproc.format.storage.byte_sources import (
+    CHANGED_WHILE_READ,
     CHUNK,
     ChunkStream,
     FileSource,
@@ -58,9 +59,10 @@ _DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
 
 
 class OpenShard:
-    """`source` reads the tar. A compressed, piped or remote shard is copied to `scratch` as it is read.
+    """One open shard, whose `source` reads the uncompressed tar.
 
-    `copy` is a remote shard's file in a cache, to be read instead. Another thread may set `cancel` to end the copying.
+    A compressed, piped or remote shard is copied to `scratch` as it is read, and another thread may set `cancel` to end
+    that. `copy` is a remote shard's file in a cache, which is then read instead.
     """
 
     def __init__(
@@ -89,6 +91,7 @@ class OpenShard:
         return self.source is not self._stored
 
     def scan(self, stop_after: int | None = None) -> ShardIndex:
+        """Index the shard by reading its headers. `indexes.index_of` avoids that where an index is stored."""
         return scan_index(self.source if self.is_compressed else self._hashing, stop_after)
 
     def samples(self, index: ShardIndex) -> Iterator[Sample]:
@@ -104,10 +107,10 @@ class OpenShard:
         else:
             is_unchanged = self._local_stamp() == self.stamp
         if not is_unchanged:
-            raise ShardError("the file changed while it was being read")
+            raise ShardError(CHANGED_WHILE_READ)
 
     def _local_stamp(self) -> Stamp:
-        """What a local file has now. For any other shard, it is the stamp that was listed."""
+        """Return a local file's stamp as it is now. For any other shard, return the stamp that was listed."""
         if isinstance(self._stored, FileSource) and not is_remote(self.location.address):
             return self._stored.stamp()
         return self.location.stamp
@@ -124,14 +127,14 @@ class OpenShard:
 
 
 def source_of(location: ShardLocation) -> Source:
-    """The stored bytes, for reading at any offset."""
+    """Return a source that reads the stored bytes at any offset, without downloading the whole shard."""
     if location.is_read_remotely:
         return RemoteSource(location.address, location.size)
     return open_local(location)
 
 
 def open_local(location: ShardLocation) -> FileSource:
-    """A shard that is local, or whose address asks for a local copy."""
+    """Open a shard that is local, or whose address asks for a local copy."""
     if not is_remote(location.address):
         return FileSource(location.address)
     location.require_version("a cache")
@@ -149,7 +152,7 @@ def digest_of_shard(location: ShardLocation) -> str:
 
 @contextmanager
 def error_context(place: object) -> Iterator[None]:
-    """Say where a shard's or a sample's error happened."""
+    """Put `place` before the message of any `ShardError` or `SampleError` that the block raises."""
     try:
         yield
     except (ShardError, SampleError) as error:
@@ -178,10 +181,10 @@ def _decompressor(beginning: bytes) -> Callable[..., Any] | None:
 
 
 def decompressed(stored: Iterator[bytes]) -> Generator[bytes]:
-    """The tar inside a compressed shard."""
+    """Yield the bytes of the tar inside a compressed shard."""
     first = next(stored, b"")
     if (decompressor := _decompressor(first)) is None:
-        raise ShardError("the file changed while it was being read")
+        raise ShardError(CHANGED_WHILE_READ)
     try:
         with decompressor(io.BufferedReader(ChunkStream(chain([first], stored)), CHUNK)) as stream:
             while chunk := stream.read(CHUNK):

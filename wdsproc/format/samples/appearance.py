@@ -14,7 +14,7 @@ _ENTRY_BYTES, _LONG = 12, 4
 
 
 class Turn(NamedTuple):
-    """One of the eight ways to store a picture. The transposition comes first."""
+    """How to rotate or mirror a stored picture to make it upright. The transposition comes before the flips."""
 
     transposes: bool = False
     flips_x: bool = False
@@ -26,7 +26,7 @@ class Turn(NamedTuple):
 
     @classmethod
     def of_display_matrix(cls, matrix: bytes) -> "Turn":
-        """The nearest to FFmpeg's matrix, which takes (x, y) to (ax + cy, bx + dy)."""
+        """Return the turn that is nearest to FFmpeg's matrix, which takes (x, y) to (ax + cy, bx + dy)."""
         a, b, _, c, d = struct.unpack_from("=5i", matrix)
         return cls(False, a < 0, d < 0) if abs(a) >= abs(b) else cls(True, c < 0, b < 0)
 
@@ -38,7 +38,7 @@ class Turn(NamedTuple):
         return (width, height) if self.transposes else (height, width)
 
     def view(self, pixels: np.ndarray) -> np.ndarray:
-        """Of (H, W) or (H, W, C), without a copy."""
+        """Return a turned view of an (H, W) or (H, W, C) array, without copying it."""
         turned = pixels.swapaxes(0, 1) if self.transposes else pixels
         return turned[:: -1 if self.flips_y else 1, :: -1 if self.flips_x else 1]
 
@@ -56,7 +56,7 @@ _BY_EXIF: dict[object, Turn] = {
 
 
 def exif_orientation(exif: bytes) -> int | None:
-    """Pillow's reader would take longer than a small picture does to decode. Broken EXIF says nothing."""
+    """Read the orientation tag, or return None. Pillow's reader would take longer than decoding a small picture."""
     order = "<" if exif.startswith(b"II") else ">"
     try:
         (directory,) = struct.unpack_from(f"{order}I", exif, 4)
@@ -75,7 +75,7 @@ def xmp_orientation(xmp: bytes) -> int | None:
 
 
 def over_background(rgba: np.ndarray, background: str) -> np.ndarray:
-    """From uint8 (H, W, 4) to (H, W, 3)."""
+    """Lay uint8 (H, W, 4) over a plain colour, which gives (H, W, 3)."""
     from PIL import Image
 
     picture = Image.fromarray(rgba)
@@ -85,7 +85,7 @@ def over_background(rgba: np.ndarray, background: str) -> np.ndarray:
 
 
 def copy_pixels(source: np.ndarray, target: np.ndarray) -> None:
-    """Between uint8 (H, W, 3) arrays. From a turned view, whole pixels copy three times as quickly as bytes."""
+    """Copy between uint8 (H, W, 3) arrays. From a turned view, whole pixels copy three times as quickly as bytes."""
     if source.strides[2] == target.strides[2] == 1 and source.strides[1] != 3:
         source, target = source.view("V3"), target.view("V3")
     target[...] = source

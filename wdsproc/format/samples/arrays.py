@@ -42,7 +42,7 @@ def describe_npy(beginning: bytes) -> tuple[str, tuple[int, ...], int]:
 
 
 def read_npy_header(member: StoredMember) -> tuple[tuple[int, ...], bool, np.dtype, int]:
-    """The shape, whether the order is Fortran's, the dtype and the header's length. A cut array raises."""
+    """Return the shape, whether the order is Fortran's, the dtype and the header's length. Raise if truncated."""
     length = _header_length(member.head())
     limits.HEADER_BYTES.check(length, "the array's header")
     shape, fortran_order, dtype = _parse_header(member.read_part(0, length))

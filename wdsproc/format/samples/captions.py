@@ -1,4 +1,4 @@
-"""Where a sample's captions are, when nobody says."""
+"""Find a sample's captions when no selector names them."""
 
 import re
 from collections.abc import Iterator
@@ -15,15 +15,18 @@ _TEXT_EXTENSIONS = ("txt", "text", "transcript", "json", "jsn")
 
 
 def caption_places(value: Any) -> Iterator[tuple[str, list[str]]]:
-    """The texts in a field's value, each with what follows the field's name in their selector."""
+    """Yield the captions in a field's value. Each list comes with the end of its selector, such as `:caption`."""
     if texts := _texts(value):
         yield "", texts
         return
     entries = [entry for entry in (value if isinstance(value, list) else [value]) if isinstance(entry, dict)]
-    for key in entries[0] if entries else ():
+    if not entries:
+        return
+    path = ":[]." if isinstance(value, list) else ":"
+    for key in entries[0]:
         texts = [text for entry in entries for text in _texts(entry.get(key))]
         if texts and _CAPTION_KEY.fullmatch(str(key)):
-            yield f":{'[].' * isinstance(value, list)}{key}", texts
+            yield f"{path}{key}", texts
 
 
 def captions_of(sample: Sample) -> list[str]:
@@ -31,9 +34,8 @@ def captions_of(sample: Sample) -> list[str]:
     for field in sample.fields:
         if codecs.extension(field) in _TEXT_EXTENSIONS:
             with suppress(SampleError):
-                found += [
-                    text.strip() for _, texts in caption_places(Selector.of_field(field).read(sample)) for text in texts
-                ]
+                for _, texts in caption_places(Selector.of_field(field).read(sample)):
+                    found += [text.strip() for text in texts]
     return found
 
 

@@ -58,7 +58,7 @@ def needs_torch(field: str) -> bool:
 
 
 def decode(field: str, data: bytes) -> Any:
-    """The value of a file that has this name and one of these formats."""
+    """Decode a file's bytes in the format that its name gives."""
     try:
         return DECODERS[extension(field)](gunzip(data) if is_packed(field) else data)
     except Exception as error:

@@ -17,11 +17,13 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 EXTENSIONS = frozenset("jpg jpeg jfif png webp bmp tif tiff ppm pgm pbm pnm avif jp2 img image".split())  # noqa: SIM905
-_DARK_BELOW = 1 << 14  # Of 16-bit values. Sensors give 10, 12 or 14 bits.
+_DARK_BELOW = 1 << 14  # A 16-bit picture with no larger value is likely a sensor's 10, 12 or 14 bits.
 _PLAIN_MODES = ("1", "L", "LA", "P", "RGB", "RGBA")
 
 
 class EncodedImage:
+    """One picture file, of which only the header has been read. `shape` is the shape that it will decode to."""
+
     __slots__ = ("_data", "_jpeg", "_options", "_size", "_turn", "field", "shape")
 
     def __init__(self, field: str, data: bytes, options: Options) -> None:
@@ -35,13 +37,14 @@ class EncodedImage:
             image = picture_files.open_picture(data)
             width, height = image.size
             self._turn = picture_files.turn_for(image, data, options.orientation)
-        self._size = size = self._turn.size(height, width)  # Once turned.
+        self._size = size = self._turn.size(height, width)  # The size after turning, before resizing.
         if options.size:
-            picture_files.check_size(*(size := options.resized(*size)))
+            size = options.resized(*size)
+            picture_files.check_size(*size)
         self.shape = (*size, 3)
 
     def decode(self, notices: set[str], needed: Size | None = None) -> np.ndarray:
-        """uint8 (H, W, 3), perhaps as a turned view. With `fast`, it may be smaller than `shape`."""
+        """Return uint8 (H, W, 3), perhaps as a turned view. With `fast`, it may be smaller than `shape`."""
         size, options, turn = self._size, self._options, self._turn
         if options.size:
             needed = self.shape[0], self.shape[1]
@@ -83,7 +86,10 @@ class EncodedImage:
         return not image.has_transparency_data or bool(picture_files.with_alpha(image)[..., 3].min() == 255)
 
     def checked_bytes(self, notices: set[str]) -> bytes:
-        """The file as it is stored. Only decoding shows that it is whole, and for a JPEG the smallest size will do."""
+        """Return the stored file, after decoding it to check that it is whole.
+
+        A JPEG is checked at its smallest size.
+        """
         if self._jpeg:
             height, width = jpeg.reduced_size((self._jpeg.height, self._jpeg.width), (1, 1))
             jpeg.decode_into(self._data, np.empty((height, width, 3), np.uint8), notices)
@@ -92,7 +98,7 @@ class EncodedImage:
         return self._data
 
     def colour_profile(self) -> bytes:
-        """The ICC profile that says what the decoded pixels mean. One for grey or CMYK says nothing about them."""
+        """Return the picture's ICC profile if it is for RGB. One for grey or CMYK does not fit the decoded pixels."""
         if self._jpeg:
             profile = jpeg.colour_profile(self._data)
         else:
@@ -144,7 +150,9 @@ class PendingPixels(PendingFrames):
         planes = (np.empty(self.nbytes, np.uint8) if buffer is None else buffer).reshape(-1, 3, height * width)
         scratch = np.empty(height * width * 4 + 2, np.uint8)
         frame = scratch[:-2].reshape(height, width, 4)
-        # Each channel is the low byte of a word. Narrowing words is three times as quick as transposing bytes.
+        # A frame is decoded with 4 bytes a pixel. Row c of `words` reads those bytes as 32-bit words that begin at
+        # byte c, so each word's low byte is channel c, and the last words reach 2 bytes past the frame. Casting the
+        # words to uint8 is three times as quick as transposing bytes.
         words = np.ndarray((3, height * width), "<u4", scratch, strides=(1, 4))
         for image, target in zip(self.images, planes, strict=True):
             self._decode_into(image, frame)

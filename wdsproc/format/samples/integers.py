@@ -38,7 +38,7 @@ def exact_array(value: Any) -> np.ndarray:
 
 
 def leaves(value: Any) -> Iterator[Any]:
-    """All that is in nested lists."""
+    """Yield the items of nested lists, at any depth."""
     for item in value if isinstance(value, list) else [value]:
         if isinstance(item, list):
             yield from leaves(item)

@@ -28,12 +28,12 @@ class Header(NamedTuple):
     turn: Turn
 
 
-# Small frames mostly have the very header of the one before, and comparing it is far cheaper than parsing it.
+# The last small file's header, as bytes and parsed. The next frame mostly has the same, and comparing is far cheaper.
 _last: tuple[bytes, Header] | None = None
 
 
 def read_header(data: bytes) -> Header | None:
-    """None for another format, and for the rare JPEGs that are left to Pillow, such as CMYK."""
+    """Return a JPEG's size and turn. The result is None for other formats, and for CMYK, which is left to Pillow."""
     global _last
     if (last := _last) and data.startswith(last[0]):
         return last[1]
@@ -61,7 +61,7 @@ def read_header(data: bytes) -> Header | None:
 
 
 def reduced_size(size: Size, needed: Size) -> Size:
-    """A half, a quarter or an eighth, if that is at least twice what is needed. Other scales have no fast kernel."""
+    """Return a half, a quarter or an eighth of `size`, if that is still twice `needed`. Other scales decode slowly."""
     for factor in (8, 4, 2):
         if all(side >= 2 * factor * least for side, least in zip(size, needed, strict=True)):
             return -(-size[0] // factor), -(-size[1] // factor)
@@ -89,7 +89,7 @@ def decode_into(data: bytes, pixels: np.ndarray, notices: set[str]) -> None:
 
 
 def colour_profile(data: bytes) -> bytes:
-    """A long one is in several segments, each of which has its number and their count. Empty if some are missing."""
+    """Join the ICC profile from its segments, each of which has its number and their count. Empty if one is lost."""
     parts = []
     for marker, start, end in _segments(data):
         if marker == _START_OF_SCAN:
@@ -102,7 +102,7 @@ def colour_profile(data: bytes) -> bytes:
 
 
 def _mended(data: bytes, warning: str) -> bytes | None:
-    """The file without a fault that harms no pixel, so that the decoder can go on to warn of any other."""
+    """Repair a fault that harms no pixel, so that the decoder can go on to report any other. Return None otherwise."""
     mended = bytearray(data)
     if "Invalid SOS parameters" in warning:  # Some phones write zeros for those that a sequential scan does not use.
         for marker, _, end in _segments(data):
@@ -114,7 +114,7 @@ def _mended(data: bytes, warning: str) -> bytes | None:
 
 
 def _segments(data: bytes) -> Iterator[tuple[int, int, int]]:
-    """Each marker up to the end marker, with the start and the end of its parameters."""
+    """Yield each marker up to the end marker, with the start and the end of its parameters."""
     end = 0
     while found := _SEGMENT.search(data, end):
         marker, at = data[found.end() - 1], found.end()
@@ -125,7 +125,10 @@ def _segments(data: bytes) -> Iterator[tuple[int, int, int]]:
 
 
 def _has_every_scan(data: bytes) -> bool:
-    """A progressive file that is cut between two scans decodes without a warning, but blurred."""
+    """Whether the scans give all 64 coefficients of every component in full.
+
+    A progressive file that is truncated between two scans decodes without a warning, but blurred.
+    """
     is_progressive, n_components, finished = False, 0, set[tuple[int, int]]()
     for marker, start, end in _segments(data):
         if end > len(data):
@@ -140,7 +143,11 @@ def _has_every_scan(data: bytes) -> bool:
 
 
 def _lacks_data(data: bytes) -> bool:
-    """If no pixel data is missing, the decoder never uses what stands just before a marker. So that is varied."""
+    """Whether pixel data is missing from a file that the decoder says has extraneous bytes.
+
+    The file is decoded twice, once with filler before each restart marker and the end marker. If the data is complete,
+    the decoder never reads that filler, and both results are equal.
+    """
     scan = next(end for marker, _, end in _segments(data) if marker == _START_OF_SCAN)
     parts = _RESTART_OR_END.split(data[scan:].partition(_END_MARKER)[0] + _END_MARKER)
     coded = [part[: len(part.rstrip(b"\0")) + _ZEROS_IN_DATA] for part in parts[:-1:2]]

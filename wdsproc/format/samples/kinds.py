@@ -15,24 +15,31 @@ from wdsproc.format.samples.sample import Sample
 
 @dataclass(frozen=True)
 class Kind:
+    """How one kind of member is recognised and opened, and which selector options it takes."""
+
     # From a field's name, its content and the options to its value, which may be `Pending`.
     open: Callable[[str, Any, Options], Any]
     options: tuple[str, ...] = ()
-    extensions: frozenset[str] = frozenset()  # Those that are read as this kind without `as`.
-    usual_names: frozenset[str] = frozenset()  # Those that are read so only by a step that wants this kind.
+    extensions: frozenset[str] = frozenset()  # The extensions that are read as this kind without `as`.
+    usual_names: frozenset[str] = frozenset()  # These are read so only by a step that wants this kind.
     recognises: Callable[[bytes], bool] | None = None  # By a member's first bytes, for a step that takes several kinds.
     reads_parts: bool = False  # Its content is a `StoredMember`, not bytes.
     unpacks: bool = True  # A final `.gz` is unpacked first.
-    can_be_searched: bool = False  # With a JMESPath expression.
+    can_be_searched: bool = False  # A selector may apply a JMESPath expression to its value.
 
 
-_LOOK, _CLIP = ("orientation", "background", "size"), ("fps", "frames", "start")
+_PICTURE_OPTIONS = ("orientation", "background", "size")
+_CLIP_OPTIONS = ("fps", "frames", "start")
 
 # What `as` can name.
 KINDS = {
-    "image": Kind(images.EncodedImage, (*_LOOK, "fast"), images.EXTENSIONS, recognises=picture_files.is_picture),
-    "raw": Kind(raw.open_raw, ("orientation", *_CLIP), reads_parts=True),
-    "video": Kind(video.PendingVideo, (*_LOOK, *_CLIP), usual_names=video.EXTENSIONS, reads_parts=True),
+    "image": Kind(
+        images.EncodedImage, (*_PICTURE_OPTIONS, "fast"), images.EXTENSIONS, recognises=picture_files.is_picture
+    ),
+    "raw": Kind(raw.open_raw, ("orientation", *_CLIP_OPTIONS), reads_parts=True),
+    "video": Kind(
+        video.PendingVideo, (*_PICTURE_OPTIONS, *_CLIP_OPTIONS), usual_names=video.EXTENSIONS, reads_parts=True
+    ),
     "audio": Kind(
         audio.PendingAudio,
         ("sample_rate", "mono"),
@@ -61,17 +68,21 @@ _BY_EXTENSION = {name: kind for kind in (_OTHER_FORMAT, _JSON, *KINDS.values()) 
 
 @lru_cache(maxsize=1 << 16)
 def candidates(field: str, named: str | None, wanted: tuple[str, ...]) -> tuple[Kind, ...]:
-    """`as` decides, or else the extension, or else what the reader wants. Among several, the content does."""
+    """Return the kinds that may read a field. If there are several, the member's content decides later.
+
+    The kind that `as` has `named` comes first, then the extension's, and then those that the step has `wanted`.
+    """
     if named:
         return (KINDS[named],)
     extension, offered = codecs.extension(field), tuple(KINDS[name] for name in wanted)
     if extension in _BY_EXTENSION:
         return (_BY_EXTENSION[extension],)
-    return tuple(kind for kind in offered if extension in kind.usual_names) or offered or (_UNKNOWN,)
+    usual = tuple(kind for kind in offered if extension in kind.usual_names)
+    return usual or offered or (_UNKNOWN,)
 
 
 def any_candidates(named: str | None, wanted: tuple[str, ...]) -> set[Kind]:
-    """For a field whose extension is not known yet."""
+    """Return the kinds that may read a field whose extension is not known yet."""
     return {kind for field in ("", *_BY_EXTENSION) for kind in candidates(field, named, wanted)}
 
 
@@ -101,14 +112,16 @@ def open_members(
 
 
 def combine(fields: tuple[str, ...], values: list[Any], is_glob: bool) -> Any:
-    """One value from those of the members that a selector matches."""
+    """Combine the values of the members that a selector matches into the selector's one value."""
     types = set(map(type, values))
     if types == {images.EncodedImage}:
         return images.PendingPixels(values, is_glob)
     if not is_glob:
         return values[0]
     if images.EncodedImage in types:
-        raise SampleError(f"the glob matches both images and other fields: {name_some(fields)}")
+        raise SampleError(
+            f"the glob matches both images and other fields: {name_some(fields)}. End it with an extension"
+        )
     if any(issubclass(found, Pending) for found in types):
         return PendingGlob(fields, values)
     return stacked(fields, values)
@@ -134,4 +147,5 @@ def _open(field: str, member: StoredMember, kinds: tuple[Kind, ...], options: Op
 def _by_content(kinds: tuple[Kind, ...], head: bytes) -> Kind:
     """The kind that recognises these first bytes, or else one that cannot tell by them."""
     recognising = [kind for kind in kinds if kind.recognises and kind.recognises(head)]
-    return (recognising or [kind for kind in kinds if not kind.recognises] or list(kinds))[0]
+    unable_to_tell = [kind for kind in kinds if not kind.recognises]
+    return [*recognising, *unable_to_tell, *kinds][0]

@@ -50,16 +50,17 @@ class LongForm:
         return cls(text, kind, options, written)
 
     def require_options_of(self, kinds: Collection[Kind]) -> None:
-        """An option that none of the kinds which may read the field takes would be ignored without a word."""
+        """Refuse an option that none of these kinds takes, since it would be silently ignored."""
         for name in self.written:
             if name in Options.model_fields and not any(name in kind.options for kind in kinds):
                 fitting = " or ".join(f"`as: {it}`" for it, kind in KINDS.items() if name in kind.options)
                 raise UsageError(f"the selector '{self.text}': `{name}` needs {fitting}")
 
     def identity(self, rules: Collection[str]) -> Spec:
-        """All that decides the value, given which of the rules for pictures bear on it.
+        """Return what a fingerprint must cover of this selector. `rules` names the picture options that apply to it.
 
-        Defaults stay out. So do the rules `AS_STORED`, under which a short selector has always been just its text.
+        Options that have their default are left out. So are picture options with the values of `AS_STORED`, so that
+        fingerprints from before those options existed stay valid.
         """
         options = self.options.model_dump(mode="json", exclude_defaults=True, exclude=set(AS_STORED))
         options |= {name: rule for name in rules if (rule := getattr(self.options, name)) != AS_STORED[name]}

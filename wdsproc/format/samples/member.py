@@ -21,7 +21,7 @@ class StoredMember(NamedTuple):
         return cls(MemorySource(data), 0, len(data))
 
     def head(self) -> bytes:
-        """Enough to recognise a format by."""
+        """Return the first bytes, which are enough to recognise a format."""
         return self.read_part(0, _HEAD_BYTES)
 
     def read(self) -> bytes:

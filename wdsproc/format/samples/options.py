@@ -38,7 +38,7 @@ class Options(BaseModel):
         return name
 
     def resized(self, height: int, width: int) -> Size:
-        """What `size` makes of a picture. One number is its short side."""
+        """Return the size to which the option `size` scales a picture. A single number sets the short side."""
         if not isinstance(self.size, int):
             return self.size or (height, width)
         long_side = int(self.size * max(height, width) / min(height, width))
@@ -47,9 +47,9 @@ class Options(BaseModel):
 
 @dataclass(frozen=True)
 class Needs:
-    """What the reader of a field brings to its selector."""
+    """What the step or loader that uses a selector wants from it, beyond what the user wrote."""
 
     kinds: tuple[str, ...] = ()  # The first that fits reads a member whose extension says nothing.
     stride: int = 1  # Of a sequence of frames, only 0, s, 2s, ... are wanted.
     arrays: bool = False  # NumPy's arrays are wanted in place of torch's tensors.
-    rules: dict[str, Any] | None = None  # In place of `AS_SHOWN`.
+    rules: dict[str, Any] | None = None  # The default orientation and background, in place of `AS_SHOWN`.

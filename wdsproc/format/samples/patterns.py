@@ -8,7 +8,8 @@ from functools import lru_cache
 from wdsproc.format.samples.images import EXTENSIONS
 from wdsproc.format.samples.sample import numeric_order
 
-NUMBER = "\0"  # In a pattern, where `*` would also take in frame_0_mask.png. No field name holds it.
+# In a pattern, this matches a frame's number, where `*` would also match frame_0_mask.png. No field's name has it.
+NUMBER = "\0"
 WILDCARD = re.compile(r"[*?]|\[[^]]+\]")
 _FRAME_NUMBER = re.compile(rf"(?<=[._-])[0-9]+(?=\.({'|'.join(EXTENSIONS)})$)", re.IGNORECASE)
 
@@ -38,6 +39,7 @@ def _fits(name: str, pattern: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def filtered(patterns: tuple[str, ...], fields: tuple[str, ...]) -> tuple[int, ...]:
+    """Return the positions that a list of patterns keeps. If the first starts with `!`, all are kept at first."""
     kept = set(range(len(fields))) if patterns and patterns[0].startswith("!") else set()
     for pattern in patterns:
         matches = set(match(tuple(pattern.removeprefix("!").split(";")), fields)[0])

@@ -10,7 +10,7 @@ from wdsproc.errors import SampleError, WdsprocError, name_some
 from wdsproc.format.samples.options import Size
 from wdsproc.format.storage import limits
 
-# What decoding may find that is no error, but that a user would want to know. Each has its cure.
+# Findings of a decoder that are worth a warning but are no error, each with its advice.
 NOTICES = {
     "dark_16_bit_pictures": "their values are all small, so at 8 bits they are nearly black. Read them with `as: raw`",
     "animations_read_as_pictures": "only the first frame was used. Read them with `as: video`",
@@ -21,6 +21,8 @@ NOTICES = {
 
 
 class Pending(ABC):
+    """A value whose member has been found, but not yet decoded."""
+
     __slots__ = ("nbytes", "notices")
 
     def __init__(self, nbytes: int) -> None:
@@ -31,14 +33,14 @@ class Pending(ABC):
     def decode(self) -> Any: ...
 
     def decode_channels_first(self) -> Any:
-        """As the loader gives it."""
+        """Decode the value with its channels before height and width, as the loader gives pictures."""
         return self.decode()
 
     def thin(self, stride: int) -> None:  # noqa: B027
         """If this one member is a sequence of frames, keep only frames 0, s, 2s, ..."""
 
     def place(self, share: float) -> None:  # noqa: B027
-        """Settle `start: random`, as a share from 0 to 1 of the starts that are possible."""
+        """Choose the start for `start: random`: a `share` of 0 is the earliest possible, and 1 the latest."""
 
 
 class PendingFrames(Pending):
@@ -92,7 +94,7 @@ def decoded(value: Any) -> Any:
 
 
 def stacked(fields: Sequence[str], values: list[Any]) -> Any:
-    """Arrays become one array. Other values stay a list."""
+    """Stack the values into one array if all are arrays. Otherwise return the list."""
     if set(map(type, values)) != {np.ndarray}:
         return values
     if len({value.shape for value in values}) > 1:
@@ -102,7 +104,7 @@ def stacked(fields: Sequence[str], values: list[Any]) -> Any:
 
 
 def as_sample_error(field: str, error: Exception) -> Exception:
-    """Nearly all that a decoder raises is the member's fault. A failed read of the shard is a `ShardError`."""
+    """Turn a decoder's exception into a `SampleError`, unless it says nothing about the member, like a failed read."""
     if isinstance(error, SampleError):
         return SampleError(f"{field}: {error}")
     if isinstance(error, MemoryError | ImportError | WdsprocError):

@@ -25,12 +25,12 @@ _HEIF = re.compile(rb"....ftyp(hei[cxms]|mif1)", re.DOTALL)
 
 
 def is_picture(head: bytes) -> bool:
-    """By a file's first bytes. A GIF and an AVIF sequence count as videos."""
+    """Whether these first bytes are a picture's. A GIF and an AVIF sequence count as videos."""
     return _SIGNATURES.match(head) is not None
 
 
 def open_picture(data: bytes) -> "Image":
-    """Only the header is read."""
+    """Open a picture and check its size, reading only the header."""
     from PIL import Image, PngImagePlugin, UnidentifiedImageError
 
     if Image.MAX_IMAGE_PIXELS is not None:
@@ -59,16 +59,18 @@ def check_size(height: int, width: int) -> None:
 
 
 def turn_for(image: "Image", data: bytes, orientation: str) -> Turn:
-    """What is left to do to Pillow's pixels. It turns a TIFF upright unasked, and no other format."""
+    """Return the turn that gives Pillow's pixels this orientation. Pillow itself turns only a TIFF upright."""
     is_tiff = image.format == "TIFF"
-    if is_tiff == (orientation == "upright"):
+    pillows_orientation = "upright" if is_tiff else "stored"
+    if orientation == pillows_orientation:
         return NO_TURN
     from PIL.Image import Image
 
     # A PNG's EXIF may follow its pixels, so Pillow decodes them first. That is avoided where there is none.
     may_follow = image.format == "PNG" and (b"eXIf" in data or b"Raw profile type exif" in data)
     try:
-        turn = Turn.of_exif((image.getexif() if may_follow else Image.getexif(image)).get(ORIENTATION_TAG))
+        exif = image.getexif() if may_follow else Image.getexif(image)  # The base class's method never decodes.
+        turn = Turn.of_exif(exif.get(ORIENTATION_TAG))
     except MemoryError:
         raise
     except Exception:  # Broken EXIF raises errors of many types, and the pixels are none the worse for it.
@@ -77,12 +79,12 @@ def turn_for(image: "Image", data: bytes, orientation: str) -> Turn:
 
 
 def is_animated(image: "Image") -> bool:
-    """The further pictures in a camera's JPEG or HEIC are previews and depth maps."""
+    """Whether the picture has several frames. In a camera's JPEG or HEIC, the others are previews and depth maps."""
     return image.format not in ("MPO", "HEIF") and bool(getattr(image, "is_animated", False))
 
 
 def with_alpha(image: "Image") -> np.ndarray:
-    """uint8 (H, W, 4), whether the transparency is a channel, a palette's or one colour's."""
+    """Return uint8 (H, W, 4), whether the transparency comes from a channel, a palette or one colour."""
     return np.asarray(image.convert("RGBA"))
 
 

@@ -31,19 +31,19 @@ def open_raw(field: str, member: StoredMember, options: Options) -> Pending:
 
 
 class _RawVideo(PendingVideo):
-    """(T, H, W)."""
+    """A grey video, which decodes to its stored values as (T, H, W)."""
 
     def decode_channels_first(self) -> np.ndarray:
         return self.decode()
 
     def _pixels(self, frame: "VideoFrame", size: Size) -> np.ndarray:
         if (frame.height, frame.width) != size:
-            raise SampleError("the video's frames differ in size, and `as: raw` changes no value")
+            raise SampleError("the video's frames differ in size, and `as: raw` changes no value. Use `as: video`")
         return to_grey(frame)
 
 
 class _RawPicture(Pending):
-    """(H, W) or (H, W, C). A picture with a palette gives its indices."""
+    """A picture that decodes to its stored values as (H, W) or (H, W, C). One with a palette gives its indices."""
 
     def __init__(self, field: str, data: bytes, options: Options) -> None:
         self._field, self._data, self._orientation = field, data, options.orientation
@@ -89,7 +89,7 @@ def _bits(image: "Image", data: bytes) -> int:
 
 
 def _ppm_maximum(image: "Image") -> int:
-    """Where the header's maximum is not that of the dtype, Pillow stretches the values."""
+    """Return the maximum value that a PPM header states. Pillow stretches the values from it to the dtype's."""
     tile = image.tile[0]  # type: ignore[attr-defined]
     if tile.codec_name != "raw" and image.mode != "1":
         return int(tile.args[-1])
@@ -97,6 +97,7 @@ def _ppm_maximum(image: "Image") -> int:
 
 
 def _pillows_values(image: "Image") -> np.ndarray:
+    """Return the stored values of a picture that Pillow can read exactly, undoing its conversions."""
     if image.format == "PPM" and image.mode not in ("1", "F"):
         maximum, largest = _ppm_maximum(image), 0xFFFF if image.mode == "I" else 0xFF
         return np.asarray(np.rint(np.asarray(image) * (maximum / largest)), np.min_scalar_type(largest))
@@ -110,7 +111,7 @@ def _pillows_values(image: "Image") -> np.ndarray:
 
 
 def _deep_colour(image: "Image", data: bytes) -> np.ndarray:
-    """Of several channels with 16 bits, Pillow keeps only the high bytes."""
+    """Decode a 16-bit picture of several channels with FFmpeg, because Pillow would keep only the high bytes."""
     if image.format not in _FFMPEG_CODECS or image.mode not in ("RGB", "RGBA"):
         raise SampleError(f"`as: raw` cannot read a 16-bit {image.mode} {image.format} exactly. Store it as PNG")
     require_extra("video", "av")

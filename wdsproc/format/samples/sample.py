@@ -18,7 +18,10 @@ _LARGEST_GAP = 4096  # Reading across a gap this small is cheaper than another s
 
 @dataclass(slots=True)
 class Sample:
-    """Columns with an entry for each member, since an object for each would cost more than copying it."""
+    """A key and its members. Each other attribute has an entry for each member.
+
+    An object for each member would cost more than copying the member's bytes.
+    """
 
     key: str
     fields: tuple[str, ...]
@@ -29,7 +32,7 @@ class Sample:
 
     @classmethod
     def of_sources(cls, key: str, fields: Iterable[str], sources: Iterable[Source], sizes: list[int]) -> "Sample":
-        """Each member is the whole of its source."""
+        """Make a sample in which each member is the whole of its source."""
         return cls(key, tuple(fields), tuple(sources), [0] * len(sizes), sizes, [0] * len(sizes))
 
     @classmethod
@@ -47,7 +50,7 @@ class Sample:
         )
 
     def pick(self, positions: Sequence[int]) -> "Sample":
-        """These members, in their stored order."""
+        """Return a sample of only the members at these positions, which must be in ascending order."""
         if len(positions) == len(self.fields):
             return self
         fields, sources, offsets, sizes, headers = (

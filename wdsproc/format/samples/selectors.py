@@ -26,6 +26,8 @@ _NULL = "\0null"  # This stands in for null, where JMESPath would not tell that 
 
 
 class Selector:
+    """Finds members in a sample by name and decodes them to one value."""
+
     def __init__(self, spec: Spec, needs: Needs = _NO_NEEDS) -> None:
         self._form, self._needs = LongForm.parse(spec, needs.rules), needs
         self.text, self.options, self._kind = self._form.text, self._form.options, self._form.kind
@@ -40,7 +42,7 @@ class Selector:
             self._expression = jmespath.compile(expression) if colon else None
         except jmespath.exceptions.JMESPathError as error:
             raise UsageError(f"the selector '{self.text}' has a bad JMESPath expression: {error}") from None
-        if colon and self._kind == "text":  # That is said of what the expression finds.
+        if colon and self._kind == "text":  # Then `as: text` describes the expression's result, not the member.
             self._kind = None
         if colon and self._kind and not kinds.KINDS[self._kind].can_be_searched:
             raise UsageError(f"the selector '{self.text}': `as: {self._kind}` does not go with a JMESPath expression")
@@ -49,7 +51,7 @@ class Selector:
 
     @classmethod
     def of_field(cls, field: str) -> "Selector":
-        """For a name that came from `group_fields`, in which `:` and `;` mean nothing and `*` is a number."""
+        """Make a selector for a name from `group_fields`, in which `:` and `;` mean nothing and `*` is a number."""
         selector = cls("*")
         selector.text, selector.patterns = field, (field.lower().replace("*", NUMBER),)
         return selector
@@ -71,13 +73,13 @@ class Selector:
 
     @property
     def rules(self) -> dict[str, str]:
-        """How pictures are turned and what lies behind them, as far as this selector may meet a picture."""
+        """The selector's orientation and background, leaving out those that no kind which it may read takes."""
         taken = {name for kind in self._possible_kinds() for name in kind.options}
         return {name: getattr(self.options, name) for name in AS_STORED if name in taken}
 
     @property
     def identity(self) -> Spec:
-        """For a step's fingerprint."""
+        """What a step's fingerprint covers of this selector."""
         return self._form.identity(self.rules)
 
     def positions(self, fields: tuple[str, ...]) -> tuple[int, ...]:
@@ -87,10 +89,11 @@ class Selector:
     def may_match(self, prefix: str, suffix: str) -> bool:
         """Whether this could select some field with this beginning and end. It errs towards yes."""
         for pattern in self.patterns:
-            head, *rest = WILDCARD.split(pattern)
-            tail = rest[-1] if rest else head
-            begins = head.startswith(prefix) or (rest and prefix.startswith(head))
-            if begins and (tail.endswith(suffix) or (rest and suffix.endswith(tail))):
+            literals = WILDCARD.split(pattern)
+            head, tail, has_wildcard = literals[0], literals[-1], len(literals) > 1
+            may_begin = head.startswith(prefix) or (has_wildcard and prefix.startswith(head))
+            may_end = tail.endswith(suffix) or (has_wildcard and suffix.endswith(tail))
+            if may_begin and may_end:
                 return True
         return False
 
@@ -123,7 +126,7 @@ class Selector:
         return kinds.combine(fields, values, is_glob)
 
     def missing(self, fields: Sequence[str]) -> str:
-        """Why none of these fields is selected."""
+        """Return the error message for a sample that has these fields, none of which is selected."""
         wanted = self.text.partition(":")[0]
         message = f"no field matches '{wanted}'. The fields are: {name_some(group_fields(fields), 20)}."
         for field in fields:
@@ -151,7 +154,7 @@ class Selector:
         raise SampleError(f"{field} has no value at '{path}'{known}")
 
     def _default(self) -> Any:
-        """A copy, since a step may change what it gets. In place of an array, numbers become an array."""
+        """Return a copy of the default, since a step may change it. For a `.npy` field, numbers become an array."""
         value = deepcopy(self._form.written["default"])
         is_for_array = self._expression is None and {codecs.extension(it) for it in self.patterns} == {"npy"}
         if not (is_for_array and isinstance(value, list | int | float)):
@@ -160,9 +163,11 @@ class Selector:
         return array.astype(np.float32) if array.dtype == np.float64 else array
 
     def _possible_kinds(self) -> set[kinds.Kind]:
-        """Those that may read the field, as far as the patterns tell."""
+        """Return the kinds that may read the field, as far as the patterns tell."""
         possible: set[kinds.Kind] = set()
-        for pattern in () if self.is_key else self.patterns:
+        if self.is_key:
+            return possible
+        for pattern in self.patterns:
             *wildcards, tail = WILDCARD.split(pattern.removesuffix(".gz"))
             if wildcards and "." not in tail:
                 possible |= kinds.any_candidates(self._kind, self._needs.kinds)
@@ -185,12 +190,15 @@ class FieldFilter:
 
 
 def _thinned(value: Any, stride: int) -> Any:
+    """Keep every `stride`th frame of a video or of a (T, H, W, C) array. Any other value stays whole."""
     if isinstance(value, Pending):
         value.thin(stride)
     return value[::stride] if getattr(value, "ndim", 0) == 4 else value
 
 
 def _is_null(expression: Any, value: Any) -> bool:
+    """Whether the expression finds a stored null. JMESPath gives None both for that and for a missing key."""
+
     def marked(item: Any) -> Any:
         if isinstance(item, dict):
             return {name: marked(inner) for name, inner in item.items()}

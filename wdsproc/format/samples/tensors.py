@@ -10,7 +10,7 @@ from wdsproc.format.storage import limits
 
 
 def decode_tensors(data: bytes) -> Any:
-    """On the CPU, wherever they were saved from."""
+    """Load the tensors onto the CPU, whichever device they were saved from."""
     import safetensors.torch
     import torch
 

@@ -26,7 +26,7 @@ TIME_SLACK = 0.00075  # Matroska rounds timestamps to milliseconds.
 
 
 class PendingVideo(PendingFrames):
-    """Times are in seconds from the video's first frame, whatever timestamp that has."""
+    """A video that has not been decoded yet. Its options count seconds from the first frame, whatever its timestamp."""
 
     def __init__(self, field: str, member: StoredMember, options: Options) -> None:
         super().__init__(min(member.size, WHOLE_UP_TO) + _DECODER_BYTES)
@@ -46,7 +46,7 @@ class PendingVideo(PendingFrames):
         return _stack(frame.transpose(2, 0, 1) for frame in self.frames())
 
     def frames(self, needed: Callable[[int, int], Size] | None = None) -> Iterator[np.ndarray]:
-        """A video that changes size is scaled to that of its first frame, as FFmpeg does."""
+        """Yield the clip's frames. If the video changes size, they are scaled to the first one's, as FFmpeg does."""
         try:
             video = open_frames(self.member)
             chosen = islice(self._clip(video), 0, self.options.frames, self._stride)
@@ -74,7 +74,10 @@ class PendingVideo(PendingFrames):
         return _frames_at(_with_ends(frames), start, options.fps)
 
     def _random_start(self, video: "_Video", origin: float) -> float:
-        """Uniform among the starts that leave a whole clip. A video that is too short is read from its beginning."""
+        """Pick evenly among the starts that leave a whole clip.
+
+        A video that is too short is read from its beginning.
+        """
         count, fps = self.options.frames or 1, self.options.fps
         times, end = video.timeline(origin, is_exact=not fps)
         n_starts = len(times) - count + 1
@@ -84,6 +87,8 @@ class PendingVideo(PendingFrames):
 
 
 class _Video:
+    """A video file that FFmpeg reads. Times are the file's own timestamps, in seconds."""
+
     def __init__(self, member: StoredMember) -> None:
         self._file: IO[bytes] = member.open()
 
@@ -95,9 +100,9 @@ class _Video:
         return next((frame.time or 0.0 for frame in self.from_time(0.0)), 0.0)
 
     def timeline(self, origin: float, is_exact: bool) -> tuple[np.ndarray, float]:
-        """Every frame's timestamp, and the last frame's end. Nothing is decoded.
+        """Return every frame's timestamp and the last frame's end, without decoding.
 
-        Where even steps at the average rate will do, or are the truth, only the header is read.
+        Only the header is read if the frames are known to be evenly spaced, or if the times need not be exact.
         """
         with video_files.open_video(self._file) as stream:
             container: Any = stream.container
@@ -114,7 +119,7 @@ class _Video:
         return np.sort(starts[starts > origin - TIME_SLACK]), float((starts + lengths).max(initial=origin))
 
     def from_time(self, time: float) -> Iterator["VideoFrame"]:
-        """From a frame at or before this timestamp. A seek may land too late, and is then aimed further back."""
+        """Return the frames from one at or before `time`. A seek that lands too late is repeated further back."""
         margin = 0.0
         while time - margin > 0:
             frames = video_files.video_frames(self._file, time - margin + TIME_SLACK)
@@ -125,12 +130,12 @@ class _Video:
             if first is not None and first.time is not None and first.time <= time + TIME_SLACK:
                 return chain([first], frames)
             frames.close()
-            margin = 4 * margin or 1.0
+            margin = 4 * margin if margin else 1.0
         return video_files.video_frames(self._file)
 
 
 class _Animation(_Video):
-    """Each frame is drawn over the one before, so there is no seeking."""
+    """An animated picture that Pillow reads. Each frame is drawn over the one before, so there is no seeking."""
 
     def __init__(self, member: StoredMember) -> None:
         self._data = member.read()

@@ -1,4 +1,4 @@
-"""Video files, decoded a frame at a time with PyAV. A damaged or cut file raises where that shows."""
+"""Video files, decoded a frame at a time with PyAV. Damage or truncation raises when decoding reaches it."""
 
 import gc
 import io
@@ -26,7 +26,7 @@ _CONTAINERS = {"format_whitelist": "mov,matroska,avi,gif,mpegts,flv", "protocol_
 _DURATION_SLACK = 0.5
 _GIF_HEADER_BYTES, _GIF_DESCRIPTOR_BYTES = 13, 10
 _BT2020_CONSTANT_LUMINANCE = 10
-_own = threading.local()
+_per_thread = threading.local()
 
 # A forked loader worker has none of FFmpeg's threads. If it collected a decoder that its parent had left as garbage,
 # it would wait for them for ever.
@@ -35,7 +35,10 @@ os.register_at_fork(after_in_child=gc.freeze)
 
 @contextmanager
 def open_video(file: IO[bytes], advice: str = "") -> Iterator["VideoStream"]:
-    """FFmpeg's best stream, which is not always the first. `advice` is given for a file that has none."""
+    """Open the stream that FFmpeg finds best, which is not always the first.
+
+    `advice` ends the error if there is none.
+    """
     require_extra("video", "av")
     import av
 
@@ -68,7 +71,7 @@ def open_video(file: IO[bytes], advice: str = "") -> Iterator["VideoStream"]:
 
 
 def video_frames(file: IO[bytes], start: float = 0.0) -> Generator["VideoFrame"]:
-    """In order, from a key frame near the timestamp `start`, in seconds. That is mostly the one at or before it."""
+    """Yield the frames from a key frame near the timestamp `start`, which is mostly the one at or before it."""
     with open_video(file) as stream:
         import av
 
@@ -111,13 +114,13 @@ def animation_frames(data: bytes) -> Generator["VideoFrame"]:
             raise SampleError("a picture of more than 8 bits is no video. Read it with `as: image` or `as: raw`")
         frame = av.VideoFrame.from_ndarray(picture_files.with_alpha(image), format="rgba")
         frame.time_base, frame.pts = Fraction(1, 1000), milliseconds
-        frame.duration = round(image.info.get("duration") or 100)  # Browsers take no duration for this one.
+        frame.duration = round(image.info.get("duration") or 100)  # Browsers show a frame without one for 100 ms.
         milliseconds += frame.duration
         yield frame
 
 
 def seconds_shown(frame: "VideoFrame") -> float:
-    """0 if the file does not say."""
+    """Return how long a frame is shown, or 0 if the file does not say."""
     return float((frame.duration or 0) * (frame.time_base or 0))
 
 
@@ -129,21 +132,21 @@ def turn_of(frame: "VideoFrame") -> Turn:
 def to_rgb(
     frame: "VideoFrame", size: Size | None = None, background: str = "none", notices: set[str] | None = None
 ) -> np.ndarray:
-    """uint8 (H, W, 3), as it is stored. With `size`, it is resized bicubically."""
+    """Convert a frame to uint8 (H, W, 3), without turning it. With `size`, it is resized bicubically."""
     import av
 
     has_alpha = background != "none" and any(part.is_alpha for part in frame.format.components)
     options: dict[str, Any] = {"format": "rgba" if has_alpha else "rgb24", "threads": 1}
     if size and size != (frame.height, frame.width):
         options |= {"height": size[0], "width": size[1], "interpolation": "BICUBIC"}
-    # PyAV's own converter may have threads from the user's calls, which would hang a forked worker in the same way.
-    if not hasattr(_own, "converter"):
-        _own.converter = av.video.reformatter.VideoReformatter()
+    # PyAV's own converter may have threads from the user's calls, for which a forked worker would wait for ever.
+    if not hasattr(_per_thread, "converter"):
+        _per_thread.converter = av.video.reformatter.VideoReformatter()
     try:
-        converted = _own.converter.reformat(frame, **options)
+        converted = _per_thread.converter.reformat(frame, **options)
     except av.error.OSError:  # FFmpeg converts only the common matrices, so the nearest of those stands in.
         nearest = "BT2020" if frame.colorspace >= _BT2020_CONSTANT_LUMINANCE else "ITU601"
-        converted = _own.converter.reformat(frame, **options, src_colorspace=nearest, dst_colorspace=nearest)
+        converted = _per_thread.converter.reformat(frame, **options, src_colorspace=nearest, dst_colorspace=nearest)
         if notices is not None:
             notices.add("videos_with_rare_colour_matrix")
     pixels: np.ndarray = converted.to_ndarray()
@@ -167,7 +170,10 @@ def stated_end(stream: "VideoStream | AudioStream", origin: float) -> float | No
 
 
 def _is_cut(stream: "VideoStream", n_packets: int | None, end: float) -> bool:
-    """FFmpeg ends a cut file as if it were whole. But MP4 lists its frames, and Matroska has a duration."""
+    """Whether the file is truncated. FFmpeg does not say, but MP4 lists its frames, and Matroska has a duration.
+
+    `n_packets` is None if the file was not read from its beginning. `end` is where the last frame ended.
+    """
     container = stream.container
     if container.format.name.startswith("mov"):
         entries = stream.index_entries
@@ -183,12 +189,14 @@ def _is_cut(stream: "VideoStream", n_packets: int | None, end: float) -> bool:
 
 
 def _whole_gif(data: bytes) -> bytes:
-    """Up to its trailer, after which some web hosts add text."""
+    """Return a GIF up to its trailer, after which some web hosts add text. Raise if it has none."""
 
     def palette_bytes(flags: int) -> int:
         return 3 << ((flags & 7) + 1) if flags & 0x80 else 0
 
     try:
+        # A block begins with "!" for an extension, "," for an image, or ";" for the trailer. The first two end in
+        # pieces of data, each after a byte with its length, up to a length of 0.
         at = _GIF_HEADER_BYTES + palette_bytes(data[10])
         while (block := chr(data[at])) != ";":
             if block not in "!,":

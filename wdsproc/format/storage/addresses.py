@@ -1,4 +1,4 @@
-"""An address is a local path or an fsspec URL. A URL may hold a secret, so what is stored or compared is `public`."""
+"""Addresses, which are local paths or fsspec URLs. A URL may hold a secret, so store and compare only `public(url)`."""
 
 import os
 import re
@@ -26,7 +26,7 @@ def as_list(addresses: Addresses) -> list[str]:
             raise UsageError(f"name the shards by a path or URL, or a list of them, not by {given:.100}")
         listed.append(os.fspath(address))
     if not listed:
-        raise UsageError("the list of shards is empty")
+        raise UsageError("the list of shards is empty. Name a folder, a glob or at least one shard")
     return listed
 
 
@@ -43,7 +43,7 @@ def is_hub(address: str) -> bool:
 
 
 def local_path(address: Address, base: Path = Path()) -> Path:
-    """An address that must be on this machine, made absolute."""
+    """Return the absolute path of an address that must be on this machine."""
     text = os.fspath(address)
     if text.startswith(PIPE) or is_remote(text):
         raise UsageError(f"a local path is needed here, not a {text.partition(':')[0]}: address")
@@ -51,7 +51,7 @@ def local_path(address: Address, base: Path = Path()) -> Path:
 
 
 def resolved(address: Address, base: Path = Path()) -> str:
-    """One spelling for each folder or file."""
+    """Normalise an address, so that two ways of writing one folder or file compare equal."""
     text = os.fspath(address)
     if not is_remote(text):
         return os.path.realpath(local_path(text, base))
@@ -60,20 +60,20 @@ def resolved(address: Address, base: Path = Path()) -> str:
 
 
 def join(folder: str, name: str) -> str:
-    """A web address keeps its query, which may be a signature for the whole folder."""
+    """Append a name to a folder's address. A web address keeps its query, which may be a signature for the folder."""
     path, query = _split_query(folder)
     return f"{path.rstrip('/')}/{quote(name) if is_http(folder) else name}{query}"
 
 
 def split(address: str) -> tuple[str, str]:
-    """The folder and the name."""
+    """Split an address into its folder and its name."""
     path, query = _split_query(address)
     folder, _, name = path.rpartition("/")
     return (folder or "/") + query, os.path.basename(unquote(name)) if is_http(address) else name
 
 
 def public(address: str) -> str:
-    """Without credentials, and whether or not it is read through a cache."""
+    """Return the address without credentials and without `simplecache::`."""
     return redact(_split_query(address.removeprefix(CACHED))[0]) if is_remote(address) else address
 
 

@@ -16,10 +16,10 @@ _BUFFER_BYTES = 1 << 16
 
 
 class Stamp(NamedTuple):
-    """What stands for a file's content while it stays the same."""
+    """A file's size, with its modification time or ETag: a cheap check for changes."""
 
     size: int
-    version: int | str  # Its time or its ETag; empty if nothing tells.
+    version: int | str  # It is "" if the server gives neither a time nor an ETag.
 
     @classmethod
     def of(cls, status: os.stat_result) -> "Stamp":
@@ -74,7 +74,7 @@ def write_whole(target: Path, data: bytes, temporary_folder: Path) -> None:
 
 @contextmanager
 def new_folder(target: Path) -> Iterator[Path]:
-    """A folder to fill, which then takes the place of a new or empty `target`."""
+    """Yield a temporary folder to fill. If the block succeeds, it becomes `target`, which must be new or empty."""
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".wdsproc-") as temporary:
         (staged := Path(temporary, "staged")).mkdir()

@@ -19,11 +19,12 @@ from wdsproc.format.storage import limits
 from wdsproc.format.storage.atomic import Stamp
 
 CHUNK = 1 << 20
+CHANGED_WHILE_READ = "the file changed while it was being read. Try again once nothing is writing to it"
 
 
 class Source(Protocol):
     def read(self, offset: int, size: int) -> bytes:
-        """The bytes in this range; fewer only where the source ends."""
+        """Return the bytes in this range, or fewer if the source ends before that."""
 
 
 class MemorySource:
@@ -50,7 +51,7 @@ class FileSource:
 
 
 class WatchedFile(FileSource):
-    """An open file that can tell that nothing has happened to it, faster than a look at its path could."""
+    """An open file that can check itself for changes, which is faster than a `stat` of its path."""
 
     def __init__(self, path: str) -> None:
         super().__init__(path)
@@ -107,16 +108,16 @@ class SpooledSource:
 
 
 class Spool:
-    """Bytes that wait in a nameless temporary file, which is made when the first of them come. Threads can share it."""
+    """An anonymous temporary file to which threads append bytes and read them back. The first append creates it."""
 
     def __init__(self, scratch: Path | None) -> None:
         self._folder = str(scratch or tempfile.gettempdir())
         self._descriptor, self._size = -1, 0
         self._lock = threading.Lock()
-        self._close: Callable[[], object] = bool
+        self._close: Callable[[], object] = lambda: None
 
     def append(self, data: bytes) -> int:
-        """Gives the offset at which they can be read."""
+        """Store the bytes, and return the offset at which they can be read."""
         with self._lock:
             if self._descriptor < 0:
                 file = tempfile.TemporaryFile(dir=self._folder, buffering=0)  # noqa: SIM115
@@ -183,7 +184,10 @@ class ChunkStream(io.RawIOBase):
 
 
 def open_one_of_many(path: str) -> Source:
-    """The file stays open unless the process has used up half of the descriptors that it may have."""
+    """Open a file and keep it open.
+
+    If half of the process's descriptors are in use, reopen it for each read instead.
+    """
     source = WatchedFile(path)
     most, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     # The system hands out the lowest free descriptor, so its number tells how many are taken.
@@ -200,7 +204,7 @@ def read_chunks(source: Source) -> Generator[bytes]:
 def read_exactly(source: Source, offset: int, size: int) -> bytes:
     data = source.read(offset, size)
     if len(data) < size:
-        raise ShardError(f"the file is cut: it ends before byte {offset + size:,}")
+        raise ShardError(f"the file is cut: it ends before byte {offset + size:,}. Copy or download it again")
     return data
 
 

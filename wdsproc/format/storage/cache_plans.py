@@ -22,17 +22,21 @@ _A_YEAR = 365 * 86400.0
 
 
 class Need(NamedTuple):
+    """A process needs the files with this stem, which take `size` bytes, after `distance` other groups of files."""
+
     stem: str
     distance: int
     size: int
 
 
 def lock_folder(folder: Path) -> LockedFile:
-    """It is held to read or write a plan, and to make room."""
+    """Take the cache's lock, which guards reading a plan, writing one, and evicting files."""
     return LockedFile(folder / "plans" / "lock")
 
 
 class Plan:
+    """One process's list of needs, in a file that stays locked as long as the process lives."""
+
     def __init__(self, folder: Path, size_limit: int) -> None:
         self._folder, self._size_limit = folder, size_limit
         self._stored: LockedFile | None = None
@@ -48,7 +52,7 @@ class Plan:
             self._stored.file.truncate()
 
     def renew(self, until_further_notice: bool = False) -> None:
-        """Show that the process is not idle."""
+        """Show that the process is not idle. Before a long wait, `until_further_notice` dates the plan ahead."""
         if self._stored:
             now = time.time()
             os.utime(self._stored.file.fileno(), (now, now + _A_YEAR if until_further_notice else now))
@@ -60,8 +64,11 @@ class Plan:
 
 
 def read_plans(folder: Path) -> tuple[int, dict[str, Need]]:
-    """The largest size limit that any process has, and by stem the nearest need that any has."""
-    plans = set()  # The workers of one rank mostly have the same.
+    """Merge the plans of all live processes.
+
+    Return their largest size limit, and the most urgent need for each stem.
+    """
+    plans = set()  # The workers of one rank mostly have equal plans, which are parsed only once.
     for path in (folder / "plans").glob("*.json"):
         if not remove_if_abandoned(path):
             with suppress(FileNotFoundError):  # It was closed just now.
@@ -69,7 +76,7 @@ def read_plans(folder: Path) -> tuple[int, dict[str, Need]]:
     largest_limit = 0
     nearest: dict[str, Need] = {}
     for content, is_idle in plans:
-        with suppress(ValueError):  # A full disk has cut it.
+        with suppress(ValueError):  # A full disk has truncated the plan.
             size_limit, needs = json.loads(content)
             largest_limit = max(largest_limit, size_limit)
             for stem, distance, size in needs:

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from wdsproc import terminal
 from wdsproc.errors import ShardError, UsageError, is_disk_full
-from wdsproc.format.storage.byte_sources import FileSource
+from wdsproc.format.storage.byte_sources import CHANGED_WHILE_READ, FileSource
 from wdsproc.format.storage.cache_plans import Need, Plan, lock_folder, read_plans
 from wdsproc.format.storage.locks import LockedFile, remove_if_abandoned
 
@@ -29,7 +29,7 @@ _Files = dict[str, os.stat_result]  # By name.
 
 
 class DiskCache:
-    """Without a size limit, nothing is ever evicted."""
+    """A cache folder. Without a size limit, nothing is ever evicted."""
 
     def __init__(self, folder: Path, size_limit: int | None = None) -> None:
         self.folder, self.size_limit = folder.absolute(), size_limit
@@ -41,11 +41,11 @@ class DiskCache:
         return None if self.size_limit is None else Plan(self.folder, self.size_limit)
 
     def lock(self, name: str, wait: bool = True) -> LockedFile:
-        """The right to make this file. On a file system without locks, the work is merely repeated."""
+        """Take the lock for making this file. On a file system without locks, the work is merely repeated."""
         return LockedFile(self.folder / "incoming" / f"{name}.lock", wait)
 
     def reserve(self, name: str, size: int, is_required: bool) -> LockedFile | None:
-        """A temporary file of this size, or None if there is no room for it and it is not required."""
+        """Make room, and return a temporary file of this size. Return None if an optional file does not fit."""
         with lock_folder(self.folder) as lock:
             if self.size_limit is not None and not lock.has_lock:
                 raise UsageError(
@@ -73,7 +73,7 @@ class DiskCache:
         return under_way
 
     def _make_room(self, name: str, size: int, is_required: bool, limit: int, incoming: _Files) -> bool:
-        """Evict files that are needed later than this one, the latest first, if that gives enough room."""
+        """Evict files that are needed later than this one, the latest first. Return whether it fits now."""
         with os.scandir(self.folder) as entries:
             files = {entry.name: entry.stat() for entry in entries if entry.is_file()}
         largest_limit, needs = read_plans(self.folder)
@@ -106,7 +106,7 @@ class DiskCache:
         return excess <= 0
 
     def _disk_limit(self, files: _Files) -> int:
-        """The size to which the cache could grow. A file under way takes only the blocks that are written."""
+        """Return the size to which the disk lets the cache grow. An unfinished file takes only its written blocks."""
         disk = shutil.disk_usage(self.folder)
         written = sum(min(status.st_size, status.st_blocks * 512) for status in files.values())
         return written + disk.free - min(_SPARE_BYTES, disk.total // 20)
@@ -131,7 +131,7 @@ class CachedFile:
         return Need(stem_of(self.name), distance, self.size or 0)
 
     def exists(self) -> bool:
-        """A file that someone has cut does not count."""
+        """Whether the file is in the cache. One that has been truncated does not count."""
         try:
             found = os.stat(self.path).st_size
         except FileNotFoundError:
@@ -139,9 +139,9 @@ class CachedFile:
         return self.size in (None, found)
 
     def fetch(self, is_required: bool = False, wait: bool = True) -> bool:
-        """Make the file unless it exists, and say whether it does now.
+        """Make the file unless it exists, and return whether it exists now.
 
-        It does not if there is no room for it, or, without `wait`, if another thread or process is making it.
+        The answer is no if there is no room for it, or, without `wait`, if another thread or process is making it.
         """
         if self.exists():
             return True
@@ -165,14 +165,14 @@ class CachedFile:
         return False
 
     def open(self, is_required: bool = False) -> FileSource | None:
-        """The file, which stays readable even if it is evicted. None if there is no room for it."""
+        """Fetch and open the file, or return None if there is no room. An open file stays readable after eviction."""
         while self.fetch(is_required):
             with suppress(FileNotFoundError):
                 return FileSource(self.path)
         return None
 
     def require(self) -> FileSource:
-        """The file, even if the cache must exceed its limit for it."""
+        """Fetch and open the file, even if the cache must exceed its limit for it."""
         source = self.open(is_required=True)
         assert source is not None
         return source
@@ -188,7 +188,7 @@ class CachedFile:
             for chunk in chunks:
                 temporary.write(chunk)
             if temporary.file.tell() != size:
-                raise ShardError("the file changed while it was being read")
+                raise ShardError(CHANGED_WHILE_READ)
             os.fsync(temporary.file.fileno())  # Otherwise a power cut could leave the right size and no content.
             with lock_folder(self.cache.folder):  # Whoever is adding up the sizes must not miss this file.
                 os.replace(temporary.path, self.path)
@@ -196,5 +196,5 @@ class CachedFile:
 
 
 def stem_of(name: str) -> str:
-    """A shard's files differ only in their extension, and are needed together."""
+    """Return a name without its extension. A shard's cached files share this stem, and are needed together."""
     return name.rpartition(".")[0]

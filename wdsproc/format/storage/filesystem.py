@@ -17,15 +17,15 @@ import xxhash
 from wdsproc.format.storage import addresses, remote
 from wdsproc.format.storage.atomic import PendingFile, Stamp
 
-# Where an upload becomes visible only once it is whole.
+# In these stores an upload becomes visible only once it is whole, so it needs no temporary name.
 _OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oss", "hf")
 
 
 @dataclass(frozen=True)
 class Folder(ABC):
     address: str
-    staging: str = ""  # The folder in it for files that are being written.
-    scratch: Path | None = None  # Where a file waits for its upload.
+    staging: str = ""  # The subfolder for files that are still being written.
+    scratch: Path | None = None  # The local folder in which a file is written before its upload.
 
     @staticmethod
     def at(address: addresses.Address, staging: str = "", scratch: Path | None = None) -> "Folder":
@@ -37,7 +37,7 @@ class Folder(ABC):
 
     @abstractmethod
     def entries(self, name: str = "") -> dict[str, Stamp | None]:
-        """What a folder holds, with None for a folder. Empty if there is no such folder."""
+        """Return the stamp of each file in a folder, and None for each subfolder. A missing folder has no entries."""
 
     @abstractmethod
     def stat(self, name: str) -> Stamp | None: ...
@@ -53,7 +53,7 @@ class Folder(ABC):
 
     @abstractmethod
     def create(self, name: str, data: bytes) -> None:
-        """Write the file unless there is one. Of several who try at once, one succeeds."""
+        """Write the file unless it exists. If several processes try at once, one of them succeeds."""
 
     @abstractmethod
     def move(self, name: str, new_name: str) -> None: ...
@@ -73,7 +73,7 @@ class Folder(ABC):
             return self.publish(file, name)
 
     def update(self, name: str, data: bytes) -> None:
-        """A file that already has this content is left untouched."""
+        """Write the file, unless it already has this content."""
         if self.read(name) != data:
             self.write(name, data)
 
@@ -135,16 +135,18 @@ class _Remote(Folder):
         return remote.stat(self.address_of(name))
 
     def read(self, name: str) -> bytes | None:
-        # An address that is signed for one shard opens no other file.
-        with suppress(*[PermissionError] * addresses.is_http(self.address)):
+        try:
             return remote.read(self.address_of(name))
-        return None
+        except PermissionError:
+            if addresses.is_http(self.address):  # A URL that is signed for one shard opens no other file.
+                return None
+            raise
 
     def new_file(self) -> PendingFile:
-        return PendingFile(self._waiting_room, is_durable=False)
+        return PendingFile(self._upload_folder, is_durable=False)
 
     def remove_staged_files(self) -> None:
-        shutil.rmtree(self._waiting_room, ignore_errors=True)
+        shutil.rmtree(self._upload_folder, ignore_errors=True)
         super().remove_staged_files()
 
     def publish(self, file: PendingFile, name: str) -> Stamp:
@@ -168,11 +170,11 @@ class _Remote(Folder):
         return remote.request(target, upload)
 
     def create(self, name: str, data: bytes) -> None:
-        if self.stat(name) is None and not self._is_object_store:
-            self.write(name, data)
-        elif self._is_object_store:
+        if self._is_object_store:
             with suppress(FileExistsError):
                 remote.request(self.address_of(name), lambda system, path: system.pipe_file(path, data, mode="create"))
+        elif self.stat(name) is None:
+            self.write(name, data)
 
     def move(self, name: str, new_name: str) -> None:
         def move(system: Any, path: str) -> None:
@@ -200,8 +202,8 @@ class _Remote(Folder):
             self.remove_folder(f"{name}/{inner}")
 
     @property
-    def _waiting_room(self) -> Path:
-        """Named after the writer, so that its next run finds what a killed worker left."""
+    def _upload_folder(self) -> Path:
+        """The local folder for files before their upload. Its name is stable, so the next run can clean it up."""
         name = xxhash.xxh3_64_hexdigest(os.fsencode(f"{os.getuid()} {addresses.public(self.address)} {self.staging}"))
         return Path(self.scratch or tempfile.gettempdir(), f"wdsproc-{name}")
 

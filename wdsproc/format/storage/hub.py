@@ -15,7 +15,7 @@ _SHA256_DIGITS = 64
 
 
 def read(system: Any, path: str, span: tuple[int, int] | None = None) -> bytes:
-    """The whole file, or its bytes from a start to an end."""
+    """Download the whole file, or the bytes from the start to the end of `span`."""
     from huggingface_hub import errors, get_session, hf_raise_for_status
     from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
@@ -53,9 +53,10 @@ def _download_url(system: Any, path: str) -> str:
 
 
 def _blob_id(etag: str, size: int) -> str:
-    """The version that a listing gives. A small file's ETag is that; a large file's is the SHA-256 of its content.
+    """Convert a download's ETag to the Git blob ID, which is the version that a listing gives.
 
-    Git holds only an LFS pointer to a large file, and the pointer's text follows from that hash and the size.
+    A small file's ETag is that ID already. A large file's is the SHA-256 of its content. Git holds only an LFS pointer
+    to a large file, and the pointer's text follows from that hash and the size.
     """
     if len(etag) != _SHA256_DIGITS:
         return etag

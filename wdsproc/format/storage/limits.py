@@ -9,6 +9,8 @@ from wdsproc.errors import SampleError, UsageError, WdsprocError
 
 @dataclass
 class Limit:
+    """A limit that the user can change with an environment variable."""
+
     variable: str
     default: int
     unit: str

@@ -1,4 +1,4 @@
-"""Every request to remote storage. Each is tried again after a passing fault, and fails as an `OSError`."""
+"""Every request to remote storage. Each is retried after a transient error, and fails as an `OSError`."""
 
 import os
 import re
@@ -18,7 +18,7 @@ _In = TypeVar("_In")
 _Out = TypeVar("_Out")
 
 _REQUESTS_AT_ONCE = 32
-# By preference. A listing and a request for one file must agree on the first that they have.
+# Where file systems report a file's version, best first. A listing and a `stat` must lead to the same one.
 _VERSION_KEYS = ("ETag", "etag", "blob_id", "mtime", "Last-Modified", "LastModified", "last_modified", "modify")
 
 _kept_for_children: dict[int, Any] = {}
@@ -44,7 +44,7 @@ class ShortRead(ConnectionError):
 
 
 def together(function: Callable[[_In], _Out], items: Iterable[_In]) -> list[_Out]:
-    """For functions that mostly wait for a request."""
+    """Map a function over the items on many threads, keeping their order. It suits functions that wait for requests."""
     listed = list(items)
     if len(listed) < 2:
         return list(map(function, listed))
@@ -74,7 +74,7 @@ def forget_listings(system: Any, path: str) -> None:
 
 
 def stat(address: str) -> Stamp | None:
-    """None unless there is such a file."""
+    """Return the file's stamp, or None if there is no such file."""
     try:
         return stamp_of(request(address, details), address)
     except FileNotFoundError:
@@ -91,8 +91,10 @@ def has_stamp(address: str, stamp: Stamp) -> bool:
 
 
 def details(system: Any, path: str) -> dict[str, Any]:
-    # Asked plainly, the Hugging Face hub would list the whole folder.
-    return dict(system.info(path, **{"expand_info": True} if system.protocol == "hf" else {}))
+    """Return what fsspec knows about one file."""
+    # Without `expand_info`, the Hugging Face Hub would list the whole folder.
+    options = {"expand_info": True} if system.protocol == "hf" else {}
+    return dict(system.info(path, **options))
 
 
 def stamp_of(details: dict[str, Any], address: str) -> Stamp | None:
@@ -100,11 +102,12 @@ def stamp_of(details: dict[str, Any], address: str) -> Stamp | None:
         return None
     if details["size"] is None:
         raise UsageError(f"the server does not say how large {address} is. Read it with pipe:curl -fsSL ...")
-    return Stamp(details["size"], next((str(details[key]).strip('"') for key in _VERSION_KEYS if details.get(key)), ""))
+    versions = (str(details[key]).strip('"') for key in _VERSION_KEYS if details.get(key))
+    return Stamp(details["size"], next(versions, ""))
 
 
 def list_folder(address: str) -> dict[str, Stamp | None]:
-    """By name, with None for a folder. Empty if there is no such folder."""
+    """Return the stamp of each file by name, and None for each subfolder. A missing folder has no entries."""
 
     def entries(system: Any, path: str) -> dict[str, Stamp | None]:
         inside = (it for it in system.ls(path, detail=True) if it["name"].strip("/") != path.strip("/"))
@@ -117,7 +120,7 @@ def list_folder(address: str) -> dict[str, Stamp | None]:
 
 
 def glob(pattern: str) -> dict[str, Stamp | None]:
-    """By address."""
+    """Return the stamp of each match by address, and None for a folder."""
 
     def matches(system: Any, path: str) -> dict[str, Stamp | None]:
         # fsspec gives paths without the scheme and host, so those come from the pattern.
@@ -139,14 +142,18 @@ def read(address: str) -> bytes | None:
 
 
 def read_range(address: str, start: int, end: int, size: int) -> bytes:
-    """Exactly this range of a file of this size; or all of it, from a server that knows no ranges."""
+    """Read exactly this range of a file of `size` bytes.
+
+    A server that does not support ranges returns the whole file.
+    """
 
     def fetch(system: Any, path: str) -> bytes:
         if addresses.is_hub(address):
             data = hub.read(system, path, (start, end))
         else:
             forget_listings(system, path)
-            data = system.cat_file(path, start=start, end=end, **{} if system.async_impl else {"cache_type": "none"})
+            options = {} if system.async_impl else {"cache_type": "none"}  # A synchronous file would read ahead.
+            data = system.cat_file(path, start=start, end=end, **options)
         if len(data) not in (end - start, size):
             raise ShortRead(f"got {len(data):,} of {end - start:,} bytes, so the file may have changed")
         return bytes(data)
@@ -165,7 +172,8 @@ def _file_system(address: str) -> tuple[Any, str]:
     if address.startswith("s3://"):
         require_extra("s3", "s3fs")
     try:
-        system, path = url_to_fs(address, **_web_options(address) if addresses.is_http(address) else {})
+        options = _web_options(address) if addresses.is_http(address) else {}
+        system, path = url_to_fs(address, **options)
     except (ImportError, ValueError) as error:
         raise UsageError(f"cannot reach {address}: {error}") from None
     return system, path
@@ -180,7 +188,7 @@ def _web_options(address: str) -> dict[str, Any]:
 
 
 async def _web_client(read_timeout: int | None, **configured: Any) -> Any:
-    """Left alone, aiohttp ignores the proxy variables, and limits a request's whole time instead of its silences."""
+    """Make an aiohttp session that obeys the proxy variables, and times out on silence, not on a long download."""
     import aiohttp
 
     timeout = aiohttp.ClientTimeout(total=None, sock_connect=read_timeout, sock_read=read_timeout)

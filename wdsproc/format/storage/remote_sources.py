@@ -13,6 +13,7 @@ import xxhash
 from wdsproc.errors import ShardError
 from wdsproc.format.storage import addresses, remote
 from wdsproc.format.storage.atomic import Stamp, cache_folder
+from wdsproc.format.storage.byte_sources import CHANGED_WHILE_READ
 from wdsproc.format.storage.disk_cache import CachedFile, DiskCache
 
 _FIRST_BYTES = 2 << 20  # Enough for a look at the first samples.
@@ -20,11 +21,11 @@ PIECE_BYTES, _PIECES_AT_ONCE = 16 << 20, 4
 
 
 class NoRanges(ShardError):
-    pass
+    """The server answered a request for a byte range with the whole file."""
 
 
 def download(address: str, size: int) -> Generator[bytes]:
-    """In pieces, so that a fault costs only one of them."""
+    """Yield a file's bytes in pieces, several of which are requested at once. A retry repeats only one piece."""
     first = remote.read_range(address, 0, min(size, _FIRST_BYTES), size) if size else b""
     yield first
     pool = ThreadPoolExecutor(_PIECES_AT_ONCE)
@@ -53,7 +54,7 @@ class RemoteSource:
 
 
 def checked_download(address: str, stamp: Stamp) -> Generator[bytes]:
-    """It ends with an error unless all the pieces were of this version."""
+    """Download a file, and raise at the end if it no longer has this stamp."""
     try:
         yield from download(address, stamp.size)
     except OSError:
@@ -62,13 +63,13 @@ def checked_download(address: str, stamp: Stamp) -> Generator[bytes]:
     else:
         if remote.has_stamp(address, stamp):
             return
-    raise ShardError("the file changed while it was being read")
+    raise ShardError(CHANGED_WHILE_READ)
 
 
 def cached_copy(address: str, stamp: Stamp, cache: DiskCache | None = None) -> CachedFile:
-    """By default it is the copy that `simplecache::` asks for, in a cache without a limit.
+    """Return the cache's entry for a remote file. The default cache is the unlimited one for `simplecache::`.
 
-    fsspec's own cache would serve a half-written copy to a second worker, and an old one for ever.
+    fsspec's own cache would serve a half-written copy to a second worker, and an outdated one for ever.
     """
     cache = cache or DiskCache(simplecache_folder() or cache_folder() / "simplecache")
     place, version = (xxhash.xxh3_128_hexdigest(os.fsencode(text)) for text in (addresses.public(address), str(stamp)))

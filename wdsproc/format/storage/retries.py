@@ -1,4 +1,4 @@
-"""Which faults of a remote request may pass, how long to wait before a retry, and what to tell the user."""
+"""Which errors of a remote request are worth a retry, how long to wait before it, and what to tell the user."""
 
 import errno
 import os
@@ -19,20 +19,20 @@ _Out = TypeVar("_Out")
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0
 _LONGEST_REQUESTED_PAUSE = 900.0  # The Hugging Face Hub asks for five minutes at most.
 _SECONDS_BETWEEN_NOTICES = 10.0
-_LASTING = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError)
-_LASTING_BY_NAME = re.compile(
+_PERMANENT = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError)
+_PERMANENT_BY_NAME = re.compile(
     "Credential|Param|Invalid|Certificate|NotImplemented|TypeError|ValueError|UriError|OfflineMode"
 )
 _PYTHON_IS_EXITING = re.compile("cannot schedule new futures|Session is closed")
 _TOO_MANY_REQUESTS = 429
-_PASSING_STATUSES = (408, 425, _TOO_MANY_REQUESTS)
+_TRANSIENT_STATUSES = (408, 425, _TOO_MANY_REQUESTS)
 _QUOTA_USED_UP = re.compile(r"\br=0\s*;\s*t=(\d+)")  # In a RateLimit header: no requests remain for t seconds.
 
 _last_notices: dict[tuple[str, type, int | None], float] = {}
 
 
 def with_retries(address: str, action: Callable[[], _Out]) -> _Out:
-    """Call `action` again after each passing fault, up to the limit. Any failure becomes an `OSError`."""
+    """Call `action`, and retry it after each transient error, up to the limit. Any failure becomes an `OSError`."""
     attempt = 0
     while True:
         attempt += 1
@@ -44,11 +44,11 @@ def with_retries(address: str, action: Callable[[], _Out]) -> _Out:
             # For HTTP, fsspec reports any failure to look at a file as its absence.
             error = raised.__cause__ if addresses.is_http(address) and raised.__cause__ else raised
             requested = _requested_pause(error)
-            if attempt > limits.RETRIES.value or not _may_pass(error) or requested > _LONGEST_REQUESTED_PAUSE:
+            if attempt > limits.RETRIES.value or not _is_transient(error) or requested > _LONGEST_REQUESTED_PAUSE:
                 raise _as_os_error(error, address, attempt) from None
             backoff = min(_FIRST_PAUSE * 2 ** (attempt - 1), _LONGEST_PAUSE)
             pause = requested + backoff * random.SystemRandom().uniform(0.75, 1.25)
-            _give_notice(address, error, pause)
+            _warn_of_retry(address, error, pause)
         time.sleep(pause)
 
 
@@ -63,13 +63,13 @@ def _status(error: BaseException) -> int | None:
     return found if isinstance(found, int) and 400 <= found < 600 else None
 
 
-def _may_pass(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     if status := _status(error):
-        return status >= 500 or status in _PASSING_STATUSES
-    if _PYTHON_IS_EXITING.search(str(error)):  # It would wait for a prefetch's retries.
+        return status >= 500 or status in _TRANSIENT_STATUSES
+    if _PYTHON_IS_EXITING.search(str(error)):  # Retrying a prefetch would only delay the exit.
         return False
-    is_refusal = isinstance(error, _LASTING) or getattr(error, "errno", None) in (errno.EINVAL, errno.ENOSPC)
-    return not (is_refusal or _LASTING_BY_NAME.search(type(error).__name__))
+    is_refusal = isinstance(error, _PERMANENT) or getattr(error, "errno", None) in (errno.EINVAL, errno.ENOSPC)
+    return not (is_refusal or _PERMANENT_BY_NAME.search(type(error).__name__))
 
 
 def _requested_pause(error: BaseException) -> float:
@@ -95,8 +95,8 @@ def _describe(error: BaseException) -> str:
     return redact(f"{type(error).__name__}: {error}")
 
 
-def _give_notice(address: str, error: BaseException, pause: float) -> None:
-    """The requests that go out together tend to fail together, and one line stands for them all."""
+def _warn_of_retry(address: str, error: BaseException, pause: float) -> None:
+    """Warn at most every few seconds for each folder and error, because concurrent requests tend to fail together."""
     shown, now = addresses.public(address), time.monotonic()
     fault = (addresses.split(shown)[0], type(error), _status(error))
     if fault not in _last_notices or now - _last_notices[fault] >= _SECONDS_BETWEEN_NOTICES:
@@ -105,7 +105,7 @@ def _give_notice(address: str, error: BaseException, pause: float) -> None:
 
 
 def _as_os_error(error: BaseException, address: str, attempts: int) -> OSError:
-    """Without the original exception, whose text and traceback may hold a secret."""
+    """Build the error to raise. It leaves out the original exception, whose text and traceback may hold a secret."""
     by_kind: dict[type, int] = {
         FileNotFoundError: errno.ENOENT,
         FileExistsError: errno.EEXIST,
@@ -116,4 +116,6 @@ def _as_os_error(error: BaseException, address: str, attempts: int) -> OSError:
     if "pre-conditions" in str(error) or "PreconditionFailed" in str(error.__cause__):
         number = errno.EEXIST
     text = os.strerror(number) if number == errno.ENOENT else _describe(error)
-    return OSError(number, text + f", after {attempts} attempts" * (attempts > 1), addresses.public(address))
+    if attempts > 1:
+        text += f", after {attempts} attempts"
+    return OSError(number, text, addresses.public(address))

@@ -1,4 +1,4 @@
-"""Which files belong together as a sample: those whose names agree up to the first dot of the last path part."""
+"""Group a tar's files into samples. Files belong together if their paths agree up to the first dot of the name."""
 
 import re
 from collections import Counter
@@ -15,18 +15,19 @@ from wdsproc.format.tar.index import IndexBuilder, ShardIndex
 from wdsproc.format.tar.scan import Files, scan_entries
 
 _SLASH = ord("/")
-_LEFT_BEHIND = re.compile(r"__[^/]*__(/|$)|(.*/)?(__MACOSX/|\.[^/]*$|(?i:thumbs\.db|desktop\.ini)$)", re.DOTALL)
+# Hidden files, webdataset's `__name__` metadata, and what macOS and Windows leave in folders.
+_SYSTEM_FILE = re.compile(r"__[^/]*__(/|$)|(.*/)?(__MACOSX/|\.[^/]*$|(?i:thumbs\.db|desktop\.ini)$)", re.DOTALL)
 
 
 def skip_reason(name: str) -> str | None:
-    """Why a file is no part of any sample."""
-    if _LEFT_BEHIND.match(name):
+    """Return why a file belongs to no sample, or None if it belongs to one."""
+    if _SYSTEM_FILE.match(name):
         return "hidden and system files"
     return None if "." in name.rpartition("/")[2] else "files without an extension"
 
 
 def split_name(name: str) -> tuple[str, str]:
-    """A member's key and field."""
+    """Split a member's name into its key and its field."""
     dot = name.index(".", name.rfind("/") + 1)
     return name[:dot], name[dot + 1 :]
 
@@ -34,6 +35,8 @@ def split_name(name: str) -> tuple[str, str]:
 def scan_index(source: Source, stop_after: int | None = None) -> ShardIndex:
     """Index a tar's samples, or only those that begin in its first `stop_after` bytes."""
     builder, skipped, whole = IndexBuilder(), Counter[str](), True
+    # This loop runs for every member, so it compares bytes and decodes only the first name of each sample. `prefix` is
+    # the current sample's key with its dot, and `cut` is the length of that. No name matches the first prefix.
     key, prefix, cut = "", b"\0", 0
     fields: list[bytes] = []
     for names, spans in _files(source, skipped):
@@ -57,7 +60,7 @@ def scan_index(source: Source, stop_after: int | None = None) -> ShardIndex:
                 builder.add_run(key, _layout(tuple(fields)))
             key, cut = split_name(text)[0], name.index(b".", name.rfind(b"/") + 1) + 1
             prefix = name[:cut]
-            # Most samples have the fields of the one before, and one comparison can tell.
+            # Most samples have the same fields as the one before. One comparison tells, and skips all their rows.
             if fields and b"\0".join(names[row : row + len(fields)]) == prefix + (b"\0" + prefix).join(fields):
                 row += len(fields) - 1
             else:
@@ -73,7 +76,7 @@ def scan_index(source: Source, stop_after: int | None = None) -> ShardIndex:
 
 
 def _files(source: Source, skipped: Counter[str]) -> Iterator[Files]:
-    """The regular files. A hard link counts as one, and points at its target's data."""
+    """Yield the regular files. A hard link counts as one, and points at its target's data."""
     earlier: dict[bytes, list[int]] | None = None  # Names are remembered only in a tar that has links.
     for count, found in enumerate(scan_entries(source)):
         if isinstance(found, Entry):

@@ -1,6 +1,6 @@
-"""Read one entry of a ustar, GNU or PAX tar, in any spelling.
+"""Read one entry of a ustar, GNU or PAX tar, with all its extension headers.
 
-Unlike `tarfile`, this reads on past the end of a first tar, and refuses one that is cut anywhere.
+Unlike `tarfile`, this reads on through tars that were concatenated, and refuses a tar that is truncated anywhere.
 """
 
 from typing import NamedTuple
@@ -23,17 +23,18 @@ class Entry(NamedTuple):
     name: bytes
     kind: bytes
     link: bytes
-    offset: int  # Of the data.
+    offset: int  # Where the data begins.
     size: int
     header: int  # Bytes of header before the data, extension headers included.
 
 
 def padded(size: int) -> int:
+    """Round a size up to whole blocks."""
     return (size + BLOCK - 1) & -BLOCK
 
 
 def read_entry(source: Source, position: int) -> Entry | None:
-    """The entry whose headers begin here, or None at the end of the last tar."""
+    """Return the entry whose headers begin at `position`, or None at the end of the last tar."""
     start = position
     extended: dict[bytes, bytes] = {}
     while True:
@@ -61,10 +62,13 @@ def read_entry(source: Source, position: int) -> Entry | None:
             extended.update(_pax_records(payload, position))
 
     prefix = _text(block[345:500]) if block[257:263] == b"ustar\0" else b""
-    name = extended.get(b"path") or (prefix and prefix + b"/") + _text(block[:100])
+    name = _text(block[:100])
+    if prefix:
+        name = prefix + b"/" + name
+    name = extended.get(b"path") or name
     if kind == _SPARSE or any(keyword.startswith(b"GNU.sparse.") for keyword in extended):
         raise _sparse_member(extended.get(b"GNU.sparse.name", name))
-    if kind in (b"\0", b"7"):
+    if kind in (b"\0", b"7"):  # These are old codes for a regular file.
         kind = FOLDER if name.endswith(b"/") else FILE
     size = 0 if kind in _WITHOUT_DATA else int(extended.get(b"size", size))
     return Entry(name, kind, extended.get(b"linkpath") or _text(block[157:257]), position, size, position - start)
@@ -87,7 +91,7 @@ def damaged_header(source: Source, position: int) -> ShardError:
 
 
 def _sparse_member(name: bytes) -> ShardError:
-    """Its bytes are not one range of the tar. GNU tar writes such a member on request, and bsdtar by default."""
+    """A sparse file is not one range of the tar. GNU tar writes such members on request, and bsdtar by default."""
     return ShardError(
         f"{name.decode(errors='replace')} is stored as a sparse file. Unpack the shard, and pack it again with "
         "`tar --format=ustar`, which fits both GNU tar and bsdtar (the tar of macOS). If a name is too long or a file "
@@ -105,7 +109,7 @@ def _read(source: Source, position: int, size: int) -> bytes:
 
 
 def _skip_end_marker(source: Source, marker: int) -> int | None:
-    """Where the next tar begins, if another one follows these zeros."""
+    """Return where the next tar begins after these zeros, or None if the file ends with them."""
     position = marker
     while chunk := source.read(position, CHUNK):
         if rest := chunk.lstrip(b"\0"):
@@ -122,7 +126,7 @@ def _text(field: bytes) -> bytes:
 
 
 def _number(field: bytes) -> int:
-    """A numeric field, in octal or in GNU's base 256; negative if it is neither."""
+    """Parse a numeric field, in octal or in GNU's base 256. The result is negative if it is neither."""
     if field[0] == 0x80:
         return int.from_bytes(field[1:])
     try:
@@ -132,6 +136,7 @@ def _number(field: bytes) -> int:
 
 
 def _pax_records(payload: bytes, end: int) -> dict[bytes, bytes]:
+    """Parse the records of a PAX header. Each is `LENGTH KEYWORD=VALUE` and a newline."""
     records = {}
     while payload.strip(b"\0"):
         digits = payload[:20].partition(b" ")[0]
@@ -139,7 +144,7 @@ def _pax_records(payload: bytes, end: int) -> dict[bytes, bytes]:
         keyword, equals, value = payload[len(digits) + 1 : max(length - 1, 0)].partition(b"=")
         bad_size = keyword == b"size" and not (value.isdigit() and len(value) < 17)
         if not equals or payload[length - 1 : length] != b"\n" or bad_size:
-            raise ShardError(f"the PAX header before byte {end:,} is damaged")
+            raise ShardError(f"the PAX header before byte {end:,} is damaged. Copy or download the file again")
         records[keyword] = _text(value)
         payload = payload[length:]
     return records

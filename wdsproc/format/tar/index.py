@@ -1,4 +1,4 @@
-"""Where every sample of one shard lies."""
+"""A shard's index: its samples' keys, and where each of their members lies in the tar."""
 
 import io
 import json
@@ -18,20 +18,24 @@ from wdsproc.format.tar.header import read_entry
 
 @dataclass
 class ShardIndex:
-    """Members sit in one array, because a Python object for each would grow with the shard."""
+    """The index of one shard.
+
+    Its members are rows of one array, since an object for each would take too much memory.
+    """
 
     keys: list[str]
     layouts: list[tuple[str, ...]]  # The distinct lists of fields; most shards have one.
-    layout_of: list[int]
+    layout_of: list[int]  # For each sample, the number of its layout.
     spans: np.ndarray  # A row for each member, sample after sample: offset, size, bytes of header.
     skipped: dict[str, int] = field(default_factory=dict)  # Entries that are no part of a sample, by kind.
-    whole: bool = True
+    whole: bool = True  # It is False if the scan stopped before the end of the tar.
 
     def __len__(self) -> int:
         return len(self.keys)
 
     @cached_property
     def _bounds(self) -> np.ndarray:
+        """The row of `spans` at which each sample begins."""
         widths = np.array([len(layout) for layout in self.layouts], np.int64)
         return np.concatenate([[0], widths[self.layout_of].cumsum()])
 
@@ -51,24 +55,27 @@ class ShardIndex:
         return Sample(self.keys[position], fields, (source,) * len(fields), *columns)
 
     def write(self, file: PendingFile, digest: str) -> None:
-        """Two lines of JSON, then the spans. The first line ties it to the shard that has this digest."""
+        """Write two lines of JSON, and then the spans. The first line has the shard's digest and a checksum."""
         text = json.dumps([self.keys, self.layouts, self.layout_of, self.skipped, self.spans.dtype.str]).encode()
         spans = self.spans.reshape(-1).view(np.uint8).data
-        file.write(_proof(digest, text, spans) + text + b"\n")
+        file.write(_checksum_line(digest, text, spans) + text + b"\n")
         file.write(spans)
 
     @classmethod
     def parse(cls, data: bytes, digest: str) -> "ShardIndex | None":
-        """A stored index, unless it is damaged or another shard's."""
+        """Parse a stored index. Return None if it is damaged, or if its shard had another digest."""
         stream = io.BytesIO(data)
-        proof, text, spans = stream.readline(), stream.readline().rstrip(b"\n"), memoryview(data)[stream.tell() :]
-        if proof != _proof(digest, text, spans):
+        first_line, text, spans = stream.readline(), stream.readline().rstrip(b"\n"), memoryview(data)[stream.tell() :]
+        if first_line != _checksum_line(digest, text, spans):
             return None
         keys, layouts, layout_of, skipped, dtype = json.loads(text)
         return cls(keys, list(map(tuple, layouts)), layout_of, np.frombuffer(spans, dtype).reshape(-1, 3), skipped)
 
     def describes(self, source: Source) -> bool:
-        """Shards often have equal sizes, so one that was copied over another would pass for it by size alone."""
+        """Check the first and the last sample against the tar's own headers.
+
+        Shards often have equal sizes, so the size alone would not show that one was copied over another.
+        """
         for position in (0, len(self) - 1):
             sample = self.sample(position, source)
             entry = read_entry(source, sample.offsets[-1] - sample.headers[-1])
@@ -78,12 +85,12 @@ class ShardIndex:
         return True
 
 
-def _proof(digest: str, text: bytes, spans: memoryview) -> bytes:
+def _checksum_line(digest: str, text: bytes, spans: memoryview) -> bytes:
     return json.dumps([digest, xxhash.xxh3_64_hexdigest(text) + xxhash.xxh3_64_hexdigest(spans)]).encode() + b"\n"
 
 
 class IndexBuilder:
-    """Collects runs of adjacent members, and their spans. Runs that share a key become one sample."""
+    """Builds an index from runs of adjacent members that have one key. Runs that share a key become one sample."""
 
     def __init__(self) -> None:
         self._sample_of_key: dict[str, int] = {}
@@ -103,6 +110,7 @@ class IndexBuilder:
         self._run_layouts.append(self._layout_numbers.setdefault(fields, len(self._layout_numbers)))
 
     def add_spans(self, spans: np.ndarray) -> None:
+        """Append rows of `ShardIndex.spans`. They take 32 bits a number until the tar passes 4 GiB."""
         if self._spans.typecode == "I" and spans.max(initial=0) >= 1 << 32:
             self._spans = array("Q", self._spans)
         self._spans.frombytes(spans.astype(self._spans.typecode).tobytes())
@@ -112,6 +120,7 @@ class IndexBuilder:
         spans = np.frombuffer(self._spans, self._spans.typecode).reshape(-1, 3)
         if len(self._run_samples) == len(keys):
             return ShardIndex(keys, layouts, self._run_layouts, spans)
+        # Some sample's members lie apart in the tar, so its runs are merged and its rows are brought together.
         fields: list[list[str]] = [[] for _ in keys]
         for sample, layout in zip(self._run_samples, self._run_layouts, strict=True):
             fields[sample] += layouts[layout]

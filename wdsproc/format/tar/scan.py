@@ -25,7 +25,7 @@ class Files(NamedTuple):
 
 
 def scan_entries(source: Source) -> Iterator[Files | Entry]:
-    """Every entry in order: regular files in groups, anything else alone."""
+    """Yield every entry in order: consecutive regular files as one `Files`, and anything else as an `Entry`."""
     position = 0
     while True:
         window = _Window(source, position)
@@ -50,7 +50,12 @@ def scan_entries(source: Source) -> Iterator[Files | Entry]:
 
 
 class _Window:
-    """Treats every block as if it began an entry. Only a walk from a true header shows which do."""
+    """A megabyte of the tar, in which every block is parsed at once as if it were a header.
+
+    Most blocks are data, and their results mean nothing. `walk` starts from a true header and jumps from entry to
+    entry, so it visits only the true ones. In a header, bytes 0 to 100 are the name, 124 to 136 the size, 148 to 156
+    the checksum, 156 is the kind, and a ustar name prefix begins at 345.
+    """
 
     def __init__(self, source: Source, start: int) -> None:
         data = source.read(start, _WINDOW)
@@ -61,6 +66,7 @@ class _Window:
         self._header_blocks = np.ones(count, np.int64)
         steps = np.zeros(count, np.int64)  # Blocks from a plain entry to the next entry; 0 if it is not plain.
 
+        # Keep the blocks that have the kind of a file or a PAX header, and a size of 11 octal digits.
         kinds = blocks[:, 156].copy()
         rows = np.flatnonzero((kinds == ord(FILE)) | (kinds == ord(PAX)))
         size_fields = blocks[rows, 124:136]
@@ -68,9 +74,11 @@ class _Window:
         self._sizes[rows] = digits @ _OCTAL_PLACES
         rows = rows[(digits < 8).all(axis=1) & (size_fields[:, 11] <= ord(" "))]
 
+        # A file is plain if its name has no prefix.
         files = rows[(kinds[rows] == ord(FILE)) & (blocks[rows, 345] == 0)]
         steps[files] = 1 + (self._sizes[files] + BLOCK - 1) // BLOCK
 
+        # A PAX header is plain if its only record is `NN mtime=...` and a plain file follows it.
         pax = rows[(kinds[rows] == ord(PAX)) & (rows < count - 2)]
         record = blocks[pax + 1, :8]
         record_length = (record[:, :2] - ord("0")) @ np.array([10, 1])
@@ -81,7 +89,7 @@ class _Window:
         self._steps = steps.data  # Single items come faster from a memoryview.
 
     def walk(self, position: int) -> tuple[list[int], int]:
-        """The blocks at which plain entries follow each other from here, and the position after them."""
+        """Follow plain entries from `position`. Return their first blocks, and the position after the last of them."""
         steps, starts = self._steps, []
         block, count = (position - self._start) // BLOCK, len(steps)
         while block < count and (step := steps[block]):
@@ -90,6 +98,7 @@ class _Window:
         return starts, self._start + block * BLOCK
 
     def files(self, starts: list[int]) -> Files:
+        """Return the names and spans of the plain entries that begin at these blocks."""
         first = np.array(starts)
         header_blocks = self._header_blocks[first]
         rows = first + header_blocks - 1
@@ -100,6 +109,7 @@ class _Window:
         return Files(names, np.stack([self._start + (rows + 1) * BLOCK, self._sizes[rows], header_blocks * BLOCK], 1))
 
     def _checked_headers(self, rows: np.ndarray) -> np.ndarray:
+        """Return these header blocks, or raise if one has a wrong checksum."""
         headers: np.ndarray = self._blocks[rows]
         stated = (headers[:, 148:154] - ord("0")) @ _OCTAL_PLACES[-6:]
         headers[:, 148:156] = ord(" ")
@@ -115,6 +125,8 @@ def _grouped(entries: list[Entry]) -> Iterator[Files | Entry]:
     for is_file, group in groupby(entries, lambda entry: entry.kind == FILE):
         if is_file:
             files = list(group)
-            yield Files([file.name for file in files], np.array([file[3:] for file in files]))
+            yield Files(
+                [file.name for file in files], np.array([(file.offset, file.size, file.header) for file in files])
+            )
         else:
             yield from group

@@ -20,14 +20,18 @@ _CONSTANT_SUM = sum(_MODE_AND_OWNER + _MTIME + b" " * 8 + _AFTER_KIND)
 
 
 class TarWriter:
-    """Members that come from a tar are copied with their headers, neighbours in one read."""
+    """Writes a tar, and builds its digest and index on the way.
+
+    A member that comes from a tar is copied together with its header, and adjacent members are copied in one read.
+    """
 
     def __init__(self, write: Callable[[bytes], object]) -> None:
         self.size = 0
         self._write = write
         self._digest = xxhash.xxh3_128()
         self._index = IndexBuilder()
-        self._sizes: list[int] = []  # These two are of the members that are not in the index yet.
+        # The data sizes and header sizes of the members that are not in the index yet.
+        self._sizes: list[int] = []
         self._headers: list[int] = []
         self._indexed_size = 0
 
@@ -38,8 +42,9 @@ class TarWriter:
         return key in self._index
 
     def add(self, sample: Sample) -> list[int]:
-        """Gives the offset at which the sample begins, and that at which each of its members ends."""
+        """Write a sample. Return the offset at which it begins, followed by the end offset of each member."""
         headers, ends = sample.headers.copy(), [self.size]
+        # A run is a range of one source that has yet to be copied. It grows as long as the members are adjacent.
         run_source, run_start, run_end = sample.sources[0], 0, 0
         members = zip(sample.sources, sample.offsets, sample.sizes, sample.headers, strict=True)
         for position, (source, offset, size, header) in enumerate(members):
@@ -47,7 +52,7 @@ class TarWriter:
                 self._copy(run_source, run_start, run_end)
                 run_source, run_start = source, offset - header
             if header:
-                run_end = offset + ((size + BLOCK - 1) & -BLOCK)
+                run_end = offset + ((size + BLOCK - 1) & -BLOCK)  # This is `padded`, inlined for speed.
             else:
                 new_header = member_header(f"{sample.key}.{sample.fields[position]}", size)
                 headers[position] = len(new_header)
@@ -81,14 +86,14 @@ class TarWriter:
 
     def _update_index(self) -> None:
         sizes, headers = np.array(self._sizes, np.int64), np.array(self._headers, np.int64)
-        rooms = (sizes + BLOCK - 1) & -BLOCK
-        offsets = self._indexed_size + np.cumsum(headers + rooms) - rooms
+        padded_sizes = (sizes + BLOCK - 1) & -BLOCK
+        offsets = self._indexed_size + np.cumsum(headers + padded_sizes) - padded_sizes
         self._index.add_spans(np.stack([offsets, sizes, headers], axis=1))
         self._sizes, self._headers, self._indexed_size = [], [], self.size
 
 
 def stored_size(sample: Sample) -> int:
-    """The bytes that a sample takes in a tar."""
+    """Return the number of bytes that a sample takes in a tar."""
     return sum(
         (header or len(member_header(f"{sample.key}.{field}", size))) + padded(size)
         for field, size, header in zip(sample.fields, sample.sizes, sample.headers, strict=True)
@@ -96,7 +101,7 @@ def stored_size(sample: Sample) -> int:
 
 
 def member_header(name: str, size: int) -> bytes:
-    """One ustar block, which every reader understands, after a GNU long name only if it is needed."""
+    """Build a member's header: one ustar block, preceded by a GNU long name only if the name does not fit."""
     encoded = name.encode(errors="surrogateescape")
     header = _header_block(encoded[:_NAME_BYTES], size, FILE)
     if len(encoded) <= _NAME_BYTES:

@@ -32,7 +32,7 @@ CHANGED = "the shard has changed since the dataset was opened. Open it again onc
 
 
 def limited_cache(size: int | float | str, locations: Iterable[ShardLocation]) -> DiskCache:
-    """The cache for `cache_size`. It has a folder of its own, so that it evicts nothing from those without a limit."""
+    """Make the cache for `cache_size`. It has a folder of its own, so it evicts nothing from the unlimited caches."""
     if not (size_limit := parse_size(size)):
         raise UsageError(f"cache_size must be a size such as '200GB', or a number of bytes above 0, not {size!r}")
     follows_fsspec = any(location.address.startswith(CACHED) for location in locations)
@@ -53,7 +53,7 @@ def is_copied(location: ShardLocation, cache: DiskCache | None) -> bool:
 
 
 def stored_copy(location: ShardLocation, cache: DiskCache | None) -> CachedFile | None:
-    """A remote shard's bytes as they are stored, if they are to be cached."""
+    """Return the cache's entry for a remote shard's stored bytes, or None if the shard is not to be cached."""
     if not is_copied(location, cache):
         return None
     location.require_version("a cache")
@@ -61,7 +61,10 @@ def stored_copy(location: ShardLocation, cache: DiskCache | None) -> CachedFile 
 
 
 def open_copy(location: ShardLocation, cache: DiskCache | None) -> FileSource | None:
-    """None if the shard is not to be cached, or if there is no room and its address does not insist on a copy."""
+    """Fetch and open a remote shard's cached copy.
+
+    Return None if the shard is not to be cached, or if there is no room and its address does not insist on a copy.
+    """
     copy = stored_copy(location, cache)
     return copy.open(is_required=not location.is_read_remotely) if copy else None
 
@@ -69,7 +72,7 @@ def open_copy(location: ShardLocation, cache: DiskCache | None) -> FileSource | 
 def unpacked_tar(
     location: ShardLocation, size: int, cache: DiskCache | None, content: Callable[[], Iterable[bytes]] | None = None
 ) -> CachedFile:
-    """A compressed shard cannot be read at an offset, so the cache holds the tar inside it."""
+    """Return the cache's entry for the tar inside a compressed shard, which cannot itself be read at an offset."""
     name = f"{stem_in_cache(location)}.unpacked"
     return CachedFile(cache or index_cache(), name, size, content or partial(_unpack, location, cache))
 
@@ -84,9 +87,9 @@ def _unpack(location: ShardLocation, cache: DiskCache | None) -> Generator[bytes
 
 
 class CachedSource:
-    """A tar that is read from the cache, where it may or may not be.
+    """Reads a tar from the cache, from which it may be evicted at any time.
 
-    While it is not, it is read by range. If that is impossible, it is fetched even if the cache has no room.
+    While the tar is not cached, it is read by range. If that is impossible, it is fetched even if there is no room.
     """
 
     def __init__(self, file: CachedFile, location: ShardLocation, can_be_read_by_range: bool) -> None:
@@ -95,6 +98,7 @@ class CachedSource:
         self._on_disk = PathSource(file.path)
 
     def current(self) -> Source:
+        """Return the remote source while the tar is not cached, so that a batch's reads can be fetched together."""
         return self._by_range if self._by_range and not self._file.exists() else self
 
     def read(self, offset: int, size: int) -> bytes:

@@ -25,6 +25,8 @@ _Result = TypeVar("_Result")
 
 
 class Catalog:
+    """The shards of one dataset with their sample counts, and the readers of those that are open."""
+
     def __init__(self, shards: Sequence[JoinedShard], cache: DiskCache | None = None) -> None:
         self.shards, self._cache = shards, cache
         parts = [part for shard in shards for part in shard.parts]
@@ -51,7 +53,7 @@ class Catalog:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of the content, so a dataset that was moved or copied keeps it."""
+        """A hash of the shards' content, so a dataset that was moved or copied keeps it."""
         digest = xxhash.xxh3_64(self.counts.astype("<i8").tobytes())
         for shard in self.shards:
             digest.update("".join(part.digest for part in shard.parts).encode())
@@ -66,23 +68,27 @@ class Catalog:
             self._prefetcher.follow(upcoming)
 
     def reader(self, shard: int) -> ShardReader:
-        """For a look at the shard's keys and sizes, which is not worth a download."""
+        """Open a shard to look at its keys and sizes, without waiting for its download."""
         return self._open([shard])[shard]
 
     def readers(self, shards: Collection[int]) -> dict[int, ShardReader]:
-        """For reading one batch. Call `check_unchanged` afterwards."""
+        """Open the shards of one batch, waiting for their downloads. Call `check_unchanged` after reading."""
         not_cached = self._prefetcher.wait_for(shards) if self._uses_cache else ()
         found = self._open(shards)
         return found | {shard: found[shard].by_range_where_not_cached() for shard in not_cached}
 
     def check_unchanged(self, readers: Iterable[ShardReader]) -> None:
+        """Raise if one of these shards has changed since the dataset was opened."""
         checks = (check for reader in readers for check in reader.to_check)
-        doubtful = [part for part, is_untouched in checks if not (is_untouched and is_untouched())]
+        doubtful = [part for part, is_untouched in checks if is_untouched is None or not is_untouched()]
         self._for_each(Shard.check_stamp, doubtful)
 
     @property
     def _prefetcher(self) -> Prefetcher:
-        """A forked worker has neither its parent's threads nor its plan."""
+        """This process's prefetcher.
+
+        A forked worker makes its own, since it has neither its parent's threads nor plan.
+        """
         if self._last_prefetcher is None or self._last_prefetcher.pid != os.getpid():
             self._last_prefetcher = Prefetcher(self.shards, self._cache)
         return self._last_prefetcher
@@ -99,11 +105,11 @@ class Catalog:
         return found
 
     def _for_each(self, function: Callable[[_Item], _Result], items: list[_Item]) -> list[_Result]:
-        """Remote shards are handled at the same time, since each takes a few requests."""
+        """Map a function over shards. Remote ones are handled concurrently, since each takes a few requests."""
         return together(function, items) if self._is_remote else list(map(function, items))
 
     def locate(self, wanted: int | str | tuple[str, str]) -> tuple[int, int]:
-        """The shard and position of a sample's number, its key, or its shard's stem and its key."""
+        """Return the shard and position of a sample, given its number, its key, or its shard's stem and its key."""
         if isinstance(wanted, str | tuple):
             stem, key = wanted if isinstance(wanted, tuple) else (None, wanted)
             found = self._find(stem, key)
@@ -132,7 +138,7 @@ class Catalog:
 
     @cached_property
     def _key_hashes(self) -> tuple[np.ndarray, np.ndarray]:
-        """Sorted, with each one's sample number: far smaller than the keys themselves."""
+        """The sorted hashes of all keys, and each one's sample number. They take far less memory than the keys."""
         keys = (key for shard in np.flatnonzero(self.counts).tolist() for key in self.reader(shard).keys)
         hashes = np.fromiter(map(_hash, keys), np.uint64, len(self))
         numbers = hashes.argsort(kind="stable")

@@ -84,7 +84,7 @@ def _path(folder: Path, shard: JoinedShard, column: Column) -> Path:
 
 
 def _pool(shards: Sequence[JoinedShard]) -> Executor:
-    """Parsing JSON holds Python's lock, so it takes processes. Remote shards mostly wait, so threads will do."""
+    """Choose a pool for reading columns. Parsing JSON needs processes because of the GIL, and remote shards threads."""
     from joblib import cpu_count
     from joblib.externals.loky import ProcessPoolExecutor
 
@@ -99,6 +99,7 @@ def _pool(shards: Sequence[JoinedShard]) -> Executor:
 
 
 def _fill(folder: Path, columns: Sequence[Column], shard: JoinedShard) -> None:
+    """Read and cache those of the columns that the cache lacks for this shard."""
     with DiskCache(folder).lock(shard.base.digest):
         lacking = [column for column in columns if not _path(folder, shard, column).exists()]
         if not lacking:
@@ -128,6 +129,7 @@ def _read(reader: ShardReader, column: Column) -> StoredColumn:
 
 
 def _fetched_ahead(samples: Iterator[Sample], column: Column) -> Iterator[Sample]:
+    """Yield remote samples with the bytes that the column needs in memory, fetching many samples at once."""
     while chunk := _next_chunk(samples, column):
         for (sample, needed), fetched in zip(chunk, fetch_together([needed for _, needed in chunk]), strict=True):
             sources = list(sample.sources)
@@ -139,6 +141,7 @@ def _fetched_ahead(samples: Iterator[Sample], column: Column) -> Iterator[Sample
 
 
 def _next_chunk(samples: Iterator[Sample], column: Column) -> list[tuple[Sample, Sample]]:
+    """Take the samples for one round of requests, each paired with the part of it that the column needs."""
     chunk, nbytes = [], 0
     for sample in samples:
         chunk.append((sample, needed := column.needed(sample)))

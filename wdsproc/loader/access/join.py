@@ -18,17 +18,21 @@ from wdsproc.loader.access.shards import Shard, shards_of
 
 @dataclass(slots=True)
 class JoinedShard:
+    """One of the dataset's shards, with the shard of the same stem from each add-on."""
+
     base: Shard
     add_ons: list[Shard]
-    lacks_add_on: bool = False  # Then none of its samples is whole.
-    may_lack_samples: bool = False
-    emptied: tuple[str, ...] = ()  # The digests of the shards in its place of which a `dedup` left nothing.
+    lacks_add_on: bool = False  # Some add-on has no such shard, so all of this one's samples are left out.
+    may_lack_samples: bool = False  # Some add-on dropped samples, so this shard may lose some.
+    # Where `dedup` removed all the samples, it wrote no shard. These are the digests of the shards that it had read.
+    emptied: tuple[str, ...] = ()
 
     @property
     def parts(self) -> list[Shard]:
         return [self.base, *self.add_ons]
 
     def check_origin(self, base_digest: str) -> None:
+        """Refuse an add-on that was not made from this shard, from its source, or from another of its add-ons."""
         made_from = {add_on.digest: add_on.source_digest for add_on in self.add_ons}
         origins = {base_digest, self.base.source_digest} - {None}
         sources = [(str(add_on.location), add_on.source_digest or "") for add_on in self.add_ons]
@@ -37,7 +41,7 @@ class JoinedShard:
                 raise UsageError(other_origin(name, self.base.location))
 
     def count(self) -> int:
-        """Indexes are read only where the counts leave it open."""
+        """Count the samples that the join leaves. Indexes are read only if the listed counts cannot tell."""
         if self.add_ons or self.emptied:
             self.check_origin(self.base.digest)
         if self.lacks_add_on:
@@ -78,7 +82,7 @@ class ShardReader:
         return sample
 
     def by_range_where_not_cached(self) -> "ShardReader":
-        """A reader for one batch, whose remote members can then be fetched together."""
+        """Return a copy for one batch that reads uncached parts by range, so that members can be fetched together."""
         reader = copy.copy(self)
         reader._use([it.current() if isinstance(it, CachedSource) else it for it in self._sources])
         return reader
@@ -86,7 +90,7 @@ class ShardReader:
     def _use(self, sources: Sequence[Source]) -> None:
         self._sources = sources
         self.reads_by_range = any(isinstance(source, RemoteSource) for source in sources)
-        # A copy in the cache cannot change, so its part needs no check. An open file has a quick one.
+        # The parts that may change, each with a quick check if it is an open file. A cached copy cannot change.
         self.to_check = [
             (part, source.is_untouched if isinstance(source, WatchedFile) else None)
             for part, source in zip(self._parts, sources, strict=True)

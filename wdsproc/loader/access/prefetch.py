@@ -26,14 +26,14 @@ _Tar = tuple[Shard, CachedFile]
 
 
 class _Downloads:
-    """What was missing at one moment. The threads take from the queues."""
+    """The files that the cache lacked at one moment. The download threads take them from the queues."""
 
     def __init__(self, in_use: list[_Tar], following: list[_Tar]) -> None:
         self.in_use, self.in_use_queue, self.following_queue = in_use, deque(in_use), deque(following)
 
 
 class Prefetcher:
-    """It belongs to one process. The processes of a node share out the downloads through the cache's locks."""
+    """Downloads ahead for one process. The processes of a node share the downloads through the cache's locks."""
 
     def __init__(self, shards: Sequence[JoinedShard], cache: DiskCache | None) -> None:
         self.pid = os.getpid()
@@ -48,7 +48,7 @@ class Prefetcher:
         self._n_slow_batches, self._has_warned = 0, False
 
     def follow(self, upcoming: Upcoming) -> None:
-        """Call this before each batch."""
+        """Update the cache plan, and start downloading the upcoming shards. Call this before each batch."""
         is_new, self._upcoming = upcoming != self._upcoming, upcoming
         if self._plan:
             if is_new:
@@ -63,7 +63,7 @@ class Prefetcher:
             self._start_downloads(upcoming)
 
     def wait_for(self, shards: Collection[int]) -> set[int]:
-        """Have these shards in the cache, and return those with a part that must be read by range instead."""
+        """Wait until these shards are cached. Return those with a part that must be read by range instead."""
         missing = [(shard, part, tar) for shard in shards for part, tar in self._tars(shard) if not tar.exists()]
         if not missing:
             self._n_slow_batches = 0
@@ -107,7 +107,11 @@ class Prefetcher:
             thread.start()
 
     def _download(self) -> None:
-        """The next shards begin only when those in use have arrived, so as not to slow them down."""
+        """Run in a thread: fetch the shards in use, and only then the next ones, which would slow those down.
+
+        The first round skips files that others are fetching, and the second waits for them. If `follow` has replaced
+        the downloads meanwhile, the thread goes on with the new ones.
+        """
         done = None
         while (downloads := self._downloads) is not done:
             self._fetch_ahead(downloads, _taken_from(downloads.in_use_queue), wait=False)
@@ -140,6 +144,7 @@ class Prefetcher:
 
 
 def _taken_from(queue: deque[_Tar]) -> Iterator[_Tar]:
+    """Pop items until the queue is empty. Several threads may do so at once."""
     with suppress(IndexError):
         while True:
             yield queue.popleft()

@@ -1,8 +1,8 @@
 """A dataset as the table `samples`. Most conditions are worked out a million rows at a time, to bound the memory."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +16,7 @@ from wdsproc.loader.access.columns import cache_columns, load_column
 from wdsproc.terminal import count, warn
 
 _ROWS_AT_A_TIME = 1 << 20
-_KEPT_BYTES = 256 << 20  # Of one column. The rest is read from the cache a second time.
+_KEPT_BYTES = 256 << 20  # This much of a column stays in memory. The rest is read from the cache again.
 _SHARDS_LOOKED_AT, _SAMPLES_LOOKED_AT = 4, 8  # For the names that an error lists.
 
 
@@ -31,7 +31,7 @@ class _Survey:
 
 
 class SampleTable:
-    """Its methods give an array for each shard that has samples, in the order of `shards`."""
+    """Runs SQL on a catalog. Except for `select`, its methods give an array for each shard in `shards`."""
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
@@ -57,12 +57,12 @@ class SampleTable:
             yield from map(values.slice, (counts.cumsum() - counts).tolist(), counts.tolist())
 
     def read(self, column: Column) -> Iterator[pa.Array]:
-        """A column of one type as it is stored, without SQL."""
+        """Yield a column's cached arrays without SQL. The column must have the same type in every shard."""
         cache_columns([self._catalog.shards[shard] for shard in self.shards], [column])
         return (load_column(self._catalog.shards[shard], column).values.array for shard in self.shards)
 
     def _chunks(self, query: Query, is_whole: bool) -> Iterator[tuple[dict[Path, pa.Array], np.ndarray]]:
-        """The columns of some consecutive shards, and those shards' counts."""
+        """Yield the query's columns for a run of shards at a time, or all if `is_whole`, with those shards' counts."""
         paths = list(dict.fromkeys((self._every_column() if query.names_all else []) + query.paths))
         columns = {path: NamedColumn(path) for path in paths if path != (SHARD,)}
         cache_columns([self._catalog.shards[shard] for shard in self.shards], list(columns.values()))
@@ -85,6 +85,7 @@ class SampleTable:
         return [run.tolist() for run in runs]
 
     def _survey(self, column: Column, name: str) -> _Survey:
+        """Find a column's type over all shards, and warn of the values that could not be read."""
         survey, n_unreadable, first_unreadable, kept_bytes = _Survey(pa.null()), 0, "", 0
         for shard in self.shards:
             joined = self._catalog.shards[shard]
@@ -118,7 +119,10 @@ class SampleTable:
         return pa.chunked_array(map(pa.repeat, texts, self._catalog.counts[shards].tolist()), pa.string())
 
     def _every_column(self) -> list[Path]:
-        """For `*`. Numbered frames are left out, and fields that share a column's name come under their own."""
+        """Return the columns of `SELECT *`.
+
+        Numbered frames are left out. Fields that would share a column's name come under their full names.
+        """
         layouts = {layout for shard in self.shards for layout in self._catalog.reader(shard).layouts}
         names = set()
         for layout in layouts:
@@ -128,8 +132,10 @@ class SampleTable:
         return [(KEY,), (SHARD,), *((name,) for name in sorted(names))]
 
     def _known_paths(self) -> list[Path]:
+        """Return the columns of a few samples from a few shards, for an error message to list."""
         paths: list[Path] = []
-        for shard in islice(self.shards, 0, None, -(-len(self.shards) // _SHARDS_LOOKED_AT) or 1):
+        step = max(1, math.ceil(len(self.shards) / _SHARDS_LOOKED_AT))
+        for shard in self.shards[::step]:
             reader = self._catalog.reader(shard)
             for position in range(min(len(reader), _SAMPLES_LOOKED_AT)):
                 paths += paths_in(reader.sample(position))

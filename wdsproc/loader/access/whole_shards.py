@@ -56,7 +56,7 @@ class WholeShard:
 
 
 def open_in_turn(shards: Sequence[JoinedShard]) -> Generator[WholeShard]:
-    """Each is closed when the next is asked for. A shard's error is raised only when its turn has come."""
+    """Yield each shard, closing it when the next is asked for. A shard's error is raised only when its turn comes."""
     if not shards:
         return
     cache, cancel = shards[0].base.cache, threading.Event()

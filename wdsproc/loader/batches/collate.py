@@ -17,7 +17,7 @@ from wdsproc.loader.batches.memory import for_transfer, stack
 
 @dataclass(frozen=True)
 class Collate:
-    """The names in `varying` get `<name>_length` in every batch, also where the lengths happen to agree."""
+    """The default `collate_fn`. Names in `varying` get `<name>_length` in every batch, even if the lengths agree."""
 
     varying: Collection[str] = ()
     time_last: Collection[str] = ()  # Their length is their last axis.
@@ -29,7 +29,7 @@ class Collate:
         names = dict.fromkeys(name for sample in samples for name in sample)
         for name in names:
             values = [_as_tensor(sample.get(name)) for sample in samples]
-            if all(isinstance(value, torch.Tensor) for value in values) and (tensors := _exactly_alike(values)):
+            if all(isinstance(value, torch.Tensor) for value in values) and (tensors := _stackable(values)):
                 # A field of the user's own that is called `<name>_length` is theirs.
                 batch |= {key: it for key, it in self._stack(name, tensors).items() if key == name or key not in names}
             elif all(isinstance(value, Real | np.bool_) for value in values):
@@ -39,11 +39,15 @@ class Collate:
         return batch
 
     def _stack(self, name: str, tensors: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Stack one field's tensors. If they vary, pad them with zeros, and add their lengths and perhaps shapes."""
         distinct = {tensor.shape for tensor in tensors}
         if len(distinct) == 1 and name not in self.varying:
             return {name: stack(tensors)}
         if len({len(shape) for shape in distinct}) > 1:
-            raise SampleError(f"{name} cannot be batched: its shapes are {sorted(map(tuple, distinct))}")
+            raise SampleError(
+                f"{name} cannot be batched: its shapes are {sorted(map(tuple, distinct))}. "
+                "Give them one number of axes in a transform, or pass a collate_fn"
+            )
         if not tensors[0].ndim:
             return {name: stack(tensors)}
         shapes = torch.tensor([tensor.shape for tensor in tensors])
@@ -71,7 +75,7 @@ def _as_tensor(value: Any) -> Any:
     return torch.from_numpy(value.copy()) if is_numeric else value
 
 
-def _exactly_alike(tensors: list[torch.Tensor]) -> list[torch.Tensor] | None:
+def _stackable(tensors: list[torch.Tensor]) -> list[torch.Tensor] | None:
     """Tensors that torch can stack without rounding a 64-bit integer, or None if no dtype holds them all."""
     dtypes = {tensor.dtype for tensor in tensors}
     if len(dtypes) == 1 or dtypes.isdisjoint({torch.int64, torch.uint64}):
@@ -85,7 +89,7 @@ def _exactly_alike(tensors: list[torch.Tensor]) -> list[torch.Tensor] | None:
 
 
 def _numbers(values: list[Any]) -> Any:
-    """A tensor, unless that would round some integer, as it would a 64-bit hash among small ones."""
+    """Make a tensor of the numbers. Keep the list if that would round an integer, such as a 64-bit hash."""
     array = np.array(values)
     pairs = zip(values, array.tolist(), strict=True)
     is_exact = array.dtype.kind != "O" and all(

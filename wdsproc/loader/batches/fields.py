@@ -23,11 +23,11 @@ from wdsproc.terminal import warn
 FieldChoice = Mapping[str, Spec] | Sequence[Spec] | str | None
 Values = dict[str, Any]
 Stored = tuple[Sample, ShardLocation]
-Draw = tuple[int, int]  # The seed and the epoch.
+SeedAndEpoch = tuple[int, int]
 
 
 class Fields:
-    """Names and their selectors. Without a choice, every field that a sample has."""
+    """The names that a trainer asked for, with their selectors. Without a choice, a sample gives all its fields."""
 
     def __init__(self, choice: FieldChoice) -> None:
         if isinstance(choice, str):
@@ -52,7 +52,7 @@ class Fields:
         return _every_field(fields) if self._chosen is None else self._chosen
 
     def needed(self, sample: Sample) -> Sample:
-        """Only the members that are selected; all of them if one is missing, so that the error can list them."""
+        """Cut a sample down to the selected members. If one is missing, keep all, so that the error can list them."""
         selected: set[int] = set()
         for selector in self.selectors(sample.fields).values():
             positions = selector.positions(sample.fields)
@@ -61,30 +61,33 @@ class Fields:
             selected.update(positions)
         return sample.pick(sorted(selected))
 
-    def decode(self, stored: Sequence[Stored], as_batch: bool = False, draw: Draw | None = None) -> list[Values]:
-        """With `as_batch`, images of one shape become the rows of one tensor, which collating need not copy.
+    def decode(
+        self, stored: Sequence[Stored], as_batch: bool = False, draw: SeedAndEpoch | None = None
+    ) -> list[Values]:
+        """Decode the samples' selected fields.
 
-        Without `draw`, a clip with `start: random` is placed by Python's global generator.
+        With `as_batch`, images of one shape become the rows of one tensor, which collating need not copy. Without
+        `draw`, a clip with `start: random` is placed by Python's global generator.
         """
         decoded: list[Values] = []
         buffers: dict[str, Sequence[torch.Tensor | None]] = {}
         try:
-            for at in stored:
-                values = {name: one.fetch(at[0]) for name, one in self.selectors(at[0].fields).items()}
-                decoded.append({KEY: at[0].key} | values)
+            for sample, location in stored:  # noqa: B007  # The error below names the location.
+                values = {name: selector.fetch(sample) for name, selector in self.selectors(sample.fields).items()}
+                decoded.append({KEY: sample.key} | values)
             if as_batch:
                 buffers = {name: _batch_rows([values.get(name) for values in decoded]) for name in decoded[0]}
-            for row, (at, values) in enumerate(zip(stored, decoded, strict=True)):
-                share = _share(at, draw) if self._has_random_start else 0.0
+            for row, ((sample, location), values) in enumerate(zip(stored, decoded, strict=True)):
+                share = _random_start(sample, location, draw) if self._has_random_start else 0.0
                 for name, value in values.items():
                     if isinstance(value, Pending):
                         value.place(share)
                         values[name] = _decode(value, buffers[name][row] if name in buffers else None)
-                        self._warn_once(value.notices, at)
+                        self._warn_once(value.notices, sample, location)
                     else:
                         values[name] = _to_torch(value)
-        except SampleError as error:
-            raise SampleError(f"{at[1]}: key {at[0].key}: {error}") from None
+        except SampleError as error:  # One `try` for the batch is cheaper than an `error_context` for each sample.
+            raise SampleError(f"{location}: key {sample.key}: {error}") from None
         return decoded
 
     def varying(self, samples: Sequence[Sample], declared: Mapping[str, Any]) -> set[str]:
@@ -105,10 +108,10 @@ class Fields:
                     varying.add(name)
         return varying | {name for name, seen in sizes.items() if len(seen - {0}) > 1}
 
-    def _warn_once(self, notices: set[str], at: Stored) -> None:
+    def _warn_once(self, notices: set[str], sample: Sample, location: ShardLocation) -> None:
         for name in notices - self._noticed:
             self._noticed.add(name)
-            warn(f"warning: {name.replace('_', ' ')}, such as key {at[0].key} in {at[1]}: {NOTICES[name]}")
+            warn(f"warning: {name.replace('_', ' ')}, such as key {sample.key} in {location}: {NOTICES[name]}")
 
 
 def _selector(spec: Spec) -> Selector:
@@ -117,12 +120,15 @@ def _selector(spec: Spec) -> Selector:
     return Selector(spec)
 
 
-def _share(at: Stored, draw: Draw | None) -> float:
-    """From 0 to 1. A sample has one for all its fields, so that the clips of two cameras show the same time."""
+def _random_start(sample: Sample, location: ShardLocation, draw: SeedAndEpoch | None) -> float:
+    """Return a number from 0 to 1 for `start: random`.
+
+    A sample's fields share it, so two cameras show the same time.
+    """
     if draw is None:
         return random.random()
-    sample, location = at
-    return (xxhash.xxh3_64_intdigest(ascii((*map(int, draw), location.stem, sample.key)).encode()) >> 11) / 2**53
+    bits = xxhash.xxh3_64_intdigest(ascii((*map(int, draw), location.stem, sample.key)).encode())
+    return (bits >> 11) / 2**53  # A float holds 53 bits exactly, so this stays below 1.
 
 
 @lru_cache(maxsize=1024)
@@ -131,6 +137,7 @@ def _every_field(fields: tuple[str, ...]) -> dict[str, Selector]:
 
 
 def _batch_rows(values: Sequence[Any]) -> Sequence[torch.Tensor | None]:
+    """Allocate one tensor for images of one shape, and return its rows. For any other values, each row is None."""
     if not all(isinstance(value, PendingPixels) and value.shape == values[0].shape for value in values):
         return [None] * len(values)
     *frames, height, width, channels = values[0].shape

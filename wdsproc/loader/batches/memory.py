@@ -21,7 +21,8 @@ class _SharedBuffer:
     def __init__(self, nbytes: int) -> None:
         self.nbytes = nbytes
         self.shared = torch.empty(nbytes + 1, dtype=torch.uint8).share_memory_()
-        self.shared[-1] = 0  # 1 while a batch is on its way.
+        self.shared[-1] = 0  # The last byte is a flag, which is 1 until the trainer has copied the batch out.
+        # A weak reference to the array that was lent. It dies with the worker's last tensor in this buffer.
         self._lent: Callable[[], np.ndarray | None] = lambda: None
 
     @property
@@ -38,11 +39,11 @@ class _SharedBuffer:
         return starts_here and tensor.dtype == torch.uint8 and tensor.is_contiguous() and not self.shared[-1]
 
 
-_buffers: list[_SharedBuffer] = []  # In a worker; as many as it has batches under way.
+_buffers: list[_SharedBuffer] = []  # A worker has one for each of its batches that is under way.
 
 
 def new_batch(shape: tuple[int, ...]) -> torch.Tensor:
-    """Uninitialised bytes; in a worker, where the trainer's process can see them."""
+    """Allocate an uninitialised uint8 tensor. In a worker, a large one lies in memory that the trainer shares."""
     nbytes = math.prod(shape)
     if get_worker_info() is None or nbytes < _SHARED_FROM:
         return torch.from_numpy(np.empty(shape, np.uint8))  # NumPy asks for huge pages, and torch does not.
@@ -67,27 +68,30 @@ def stack(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
 
 
 def for_transfer(batch: Any) -> Any:
+    """In a worker, replace a batch's tensors with objects that are cheaper to send and that arrive as tensors."""
     if get_worker_info() is None or not isinstance(batch, dict):
         return batch
     return {name: _packed(value) if isinstance(value, torch.Tensor) else value for name, value in batch.items()}
 
 
-class _Parcel:
-    """Crosses to another process as these arguments, and arrives as what the function makes of them."""
+class _PickledAsCall:
+    """An object that is pickled as a call of `unpack`, so the receiving process gets that call's tensor instead."""
 
     def __init__(self, unpack: Callable[..., torch.Tensor], *arguments: Any) -> None:
-        self._recipe = unpack, arguments
+        self._call = unpack, arguments
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self._recipe
+        return self._call
 
 
 def _packed(tensor: torch.Tensor) -> Any:
     if buffer := next((buffer for buffer in _buffers if buffer.carries(tensor)), None):
         buffer.shared[-1] = 1
-        return _Parcel(_take_from_buffer, buffer.shared, tuple(tensor.shape))
+        return _PickledAsCall(_take_from_buffer, buffer.shared, tuple(tensor.shape))
     is_plain = tensor.is_cpu and tensor.dtype != torch.bfloat16 and not tensor.requires_grad
-    return _Parcel(torch.from_numpy, tensor.numpy().copy()) if is_plain and tensor.nbytes < _SHARED_FROM else tensor
+    if is_plain and tensor.nbytes < _SHARED_FROM:
+        return _PickledAsCall(torch.from_numpy, tensor.numpy().copy())
+    return tensor
 
 
 def _take_from_buffer(shared: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:

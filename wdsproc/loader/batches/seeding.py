@@ -26,12 +26,15 @@ class Transform:
         return self._function(sample, rng=np.random.default_rng(seed)) if self._takes_rng else self._function(sample)
 
     def seeded(self, samples: Sequence[Values], numbers: Sequence[int], seed: int, epoch: int) -> list[Any]:
-        """The global generators are seeded for each sample, and put back afterwards for the trainer's sake."""
+        """Transform each sample with the global generators seeded for it.
+
+        The trainer's states are restored afterwards.
+        """
         states = random.getstate(), np.random.get_state(), torch.get_rng_state()
         try:
             results = []
             for sample, number in zip(samples, numbers, strict=True):
-                # A seed each, or Python and NumPy, which share an algorithm, would draw the same numbers.
+                # Each generator gets its own seed, or Python and NumPy, which share an algorithm, would draw alike.
                 seeds = np.random.SeedSequence(seed, spawn_key=(epoch, number)).generate_state(4, np.uint64).tolist()
                 random.seed(seeds[0])
                 np.random.seed(divmod(seeds[1], 1 << 32))

@@ -1,8 +1,9 @@
 """The order of a blend's epoch.
 
-Each source is an endless series of laps through its samples, and an epoch takes the next stretch of that series. The
-sources take turns in an even pattern, which is cut into the ranks' shares. A source's turns are then filled lap by
-lap, in the order of time over all ranks, so no sample comes again before the others have come.
+A *lap* is one pass through all the samples of one source. Each source is an endless series of laps, and an epoch takes
+the next stretch of that series. The sources alternate in an even pattern, whose slots are called *turns*, and the
+pattern is cut into the ranks' shares. A source's turns are then filled lap by lap, in the order in which the ranks
+reach them, so no sample comes again before the others have come. `order.py` explains *draws*.
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,9 +21,9 @@ _ROWS_IN_A_BLOCK = 1 << 16
 
 @dataclass(frozen=True)
 class BlendOrder(Order):
-    """`counts` are those of all the sources' shards, one source after the other."""
+    """The order of a blend. Its `counts` are those of all the sources' shards, one source after the other."""
 
-    shards: Sequence[range]  # Of each source.
+    shards: Sequence[range]  # For each source, the numbers of its shards.
     quotas: Sequence[int]  # Each source's samples in an epoch.
     _last_division: dict[object, np.ndarray] = field(default_factory=dict, repr=False)
 
@@ -48,7 +49,7 @@ class BlendOrder(Order):
         return upcoming_by_window(shards, count(0, batch_size), self.counts, self.mix)
 
     def unordered_draws(self) -> np.ndarray:
-        """By source, and within a source by lap."""
+        """Return the epoch's draws by source, and within a source by lap."""
         return np.concatenate([self._draws_of(source) for source in range(len(self.quotas))])
 
     def draws(self, world_size: int) -> np.ndarray:
@@ -77,12 +78,14 @@ class BlendOrder(Order):
         return divided
 
     def _draws_of(self, source: int) -> np.ndarray:
-        """This epoch's stretch of the source's laps. Only the shards that it touches are listed."""
+        """Return this epoch's stretch of the source's laps. Only the shards that it touches are expanded to samples."""
         size, quota, shards = self._size_of(source), self.quotas[source], self.shards[source]
         first_lap, start = divmod(self.epoch * quota, size)
         laps = np.arange(-(-(start + quota) // size))[:, None]
         # A source that is read all at once is shuffled as a whole.
         counts = self.counts[shards.start : shards.stop] if self._is_read_in_groups(source) else np.array([size])
+        # Put the shards of each lap in order. In the endless series of laps, `firsts` is where each shard's samples
+        # would begin without shuffling, and `begins` is where they do begin.
         order = np.tile(np.arange(len(counts)), (len(laps), 1))
         if self.shuffle:
             order = self._noise((first_lap + laps) * len(counts) + order, "shards", source).argsort(axis=1)
@@ -90,6 +93,7 @@ class BlendOrder(Order):
         begins = sizes.cumsum() - sizes
         is_touched = (begins + sizes > start) & (begins < start + quota)
         sizes, firsts, begins = sizes[is_touched], firsts[is_touched], begins[is_touched]
+        # Expand the shards to their samples, shuffle those within each shard, and cut the stretch out.
         steps = np.repeat(firsts - begins, sizes) + np.arange(begins[0], begins[-1] + sizes[-1])
         if self.shuffle:
             steps = steps[_shuffled_within(sizes, self._noise(first_lap * size + steps, "samples", source))]
@@ -102,6 +106,7 @@ class BlendOrder(Order):
         world_size = shares.world_size
         source_ends = self._starts[[shards.stop for shards in self.shards]]
         sizes = np.bincount(np.searchsorted(source_ends, pool % self._starts[-1], "right"), minlength=len(self.shards))
+        # Spread each source's turns evenly between 0 and 1, and sort them all together.
         pattern = np.concatenate([(np.arange(size) + 0.5) / size for size in sizes]).argsort(kind="stable")
         turns = np.empty_like(pattern)  # For each source in turn, where it comes in the pattern.
         turns[pattern] = np.arange(len(pool))
@@ -111,6 +116,7 @@ class BlendOrder(Order):
         for source, (start, stop) in enumerate(zip(sizes.cumsum() - sizes, sizes.cumsum(), strict=True)):
             draws, own_turns = pool[start:stop], turns[start:stop]
             ranks = np.searchsorted(rank_starts, own_turns, "right") - 1
+            # The turns that come soonest in their rank's share get the earliest laps.
             laps = draws // self._starts[-1]
             lap_of_turn = np.empty_like(laps)
             lap_of_turn[(own_turns - rank_starts[ranks]).argsort(kind="stable")] = laps
@@ -124,7 +130,7 @@ class BlendOrder(Order):
         return places
 
     def _group_sizes(self, draws: np.ndarray, stretches: np.ndarray) -> np.ndarray:
-        """Cut each stretch of the draws into groups of at most `mix` shards, as evenly as can be."""
+        """Cut each stretch of the draws evenly into groups of at most `mix` shards, and return their sizes in draws."""
         begins_stretch = np.diff(stretches, prepend=-1) != 0
         shard_starts = np.flatnonzero(begins_stretch | (np.diff(self.shards_of(draws), prepend=-1) != 0))
         stretch = begins_stretch[shard_starts].cumsum() - 1
@@ -139,11 +145,15 @@ class BlendOrder(Order):
         return int(self._starts[self.shards[source].stop] - self._starts[self.shards[source].start])
 
     def _is_read_in_groups(self, source: int) -> bool:
+        """Whether the source is shuffled and has more than `mix` shards, so that it is read a few shards at a time."""
         shards = self.shards[source]
         return self.shuffle and int(np.count_nonzero(self.counts[shards.start : shards.stop])) > self.mix
 
     def _noise(self, numbers: np.ndarray, *purpose: object) -> np.ndarray:
-        """SplitMix64's mix of each number. Unlike a generator, it serves a million tiny laps in one call."""
+        """Hash each number with SplitMix64, to get random sort keys.
+
+        A random generator would have to be seeded for each lap, and a tiny source may have a million laps.
+        """
         salt = xxhash.xxh3_64_intdigest(repr((int(self.seed), *purpose)).encode())
         noise = numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(salt)
         for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
@@ -153,13 +163,17 @@ class BlendOrder(Order):
 
 
 def _shuffled_within(sizes: np.ndarray, noise: np.ndarray) -> np.ndarray:
-    """An order that keeps runs of these sizes in their places. Only a stable sort breaks ties alike on every CPU."""
+    """Return a permutation that shuffles within consecutive runs of these sizes, but not between them.
+
+    It sorts by the run's number and then by the noise. Only a stable sort breaks ties alike on every CPU.
+    """
     runs = np.repeat(np.arange(len(sizes), dtype=np.uint64), sizes)
     keys: np.ndarray = runs << np.uint64(32) | noise >> np.uint64(32)
     return keys.argsort(kind="stable")
 
 
 def _taken_bounds(size: int, shares: RankShares) -> Iterator[tuple[int, int]]:
+    """Yield the start and stop of the part of each rank's share that it has taken."""
     for rank in range(shares.world_size):
         start, stop = share_bounds(size, rank, shares.world_size, shares.remainder)
         yield start, min(stop, start + shares.taken)

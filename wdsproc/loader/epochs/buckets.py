@@ -20,7 +20,7 @@ class Kinds:
 
 @dataclass(frozen=True)
 class Buckets:
-    """Consecutive runs of the samples, once those are sorted by kind. It follows from the kinds' counts alone."""
+    """The buckets, as consecutive runs of the samples once those are sorted by kind. Only the kinds' counts matter."""
 
     sizes: np.ndarray
     batch_sizes: np.ndarray
@@ -49,10 +49,10 @@ class Buckets:
         return n_steps
 
     def members(self, kinds: Kinds, kind_of_draw: np.ndarray, shuffled: np.ndarray) -> np.ndarray:
-        """The places of the draws, bucket by bucket, and within a bucket in their own order.
+        """Return the places of the draws, bucket by bucket, and within a bucket in their own order.
 
-        `shuffled` is a random order of them. It breaks ties and picks the dropped ones, which would otherwise be
-        the shortest in every epoch. Dropping others only moves shorter samples up, so no batch outgrows its limit.
+        `shuffled` is a random order of them. It breaks ties and picks the dropped ones, which would otherwise be the
+        shortest in every epoch. Dropping others only moves shorter samples up, so no batch outgrows its limit.
         """
         if self.n_dropped.any():
             shapes = kinds.shapes[kind_of_draw[shuffled]]
@@ -68,13 +68,16 @@ class Buckets:
 
 def _by_length(lengths: np.ndarray, counts: np.ndarray, world_size: int, batching: Batching) -> list[tuple[int, int]]:
     """The size and batch size of each bucket of one shape. Only the last ends in a step that is not full."""
-    ends, negated = counts.cumsum(), -lengths
+    ends, negated = counts.cumsum(), -lengths  # The lengths fall, and `searchsorted` needs them to rise.
     buckets, start, total = [], 0, int(ends[-1])
     while start < total:
         longest = int(lengths[np.searchsorted(ends, start, "right")])
-        limits = batching.most_samples, batching.most_rows and batching.most_rows // max(longest, 1)
-        batch_size = min(filter(None, limits))
+        limits = [batching.most_samples] if batching.most_samples else []
+        if batching.most_rows:
+            limits.append(batching.most_rows // max(longest, 1))
+        batch_size = min(limits)
         step = world_size * batch_size
+        # A bucket takes the samples that are nearly as long as its first, rounded down to at least one whole step.
         n_alike = int(ends[np.searchsorted(negated, -longest / _LENGTH_RATIO, "right") - 1]) - start
         size = n_alike if start + n_alike == total else min(max(step, n_alike // step * step), total - start)
         buckets.append((size, batch_size))

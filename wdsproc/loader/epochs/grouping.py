@@ -7,6 +7,7 @@ shards at a time, as long as the shards hold like mixtures.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from wdsproc.loader.epochs.order import Batching, Order, RankShares, Remainder
 from wdsproc.loader.epochs.upcoming import Upcoming, upcoming_by_window
 from wdsproc.terminal import count, warn
 
-_TIES, _STEP_ORDER = range(3, 5)  # They go on from the plain order's purposes.
+_TIES, _STEP_ORDER = 3, 4  # These name random streams for `Order._random`. `plain.py` uses 0 to 2.
 _REMAINDER_WORTH_A_WARNING = 0.05
 _FEWEST_TRIALS, _MOST_TRIALS, _DRAWS_IN_TRIALS = 2, 32, 1 << 20
 
@@ -26,12 +27,12 @@ class _Share(NamedTuple):
     """One rank's batches."""
 
     draws: np.ndarray
-    starts: np.ndarray  # Of each batch, and then the end of the last.
+    starts: np.ndarray  # Where each batch begins among the draws, and then where the last one ends.
 
 
 @dataclass(frozen=True)
 class _Steps:
-    """One division of the epoch, for all ranks."""
+    """One division of the epoch between the ranks. A step is one batch on every rank, all from the same bucket."""
 
     buckets: Buckets
     members: np.ndarray  # Places among the draws, bucket by bucket.
@@ -41,6 +42,7 @@ class _Steps:
     def places(self, rank: int, is_padded: bool) -> tuple[np.ndarray, np.ndarray]:
         """This rank's places among the draws, and the size of each of its batches."""
         world_size, sizes = self.shares.world_size, self.buckets.sizes
+        # Of each bucket, every rank gets `each` samples, and `spare` ranks from `first_longer` on get one more.
         each, spare = np.divmod(sizes, world_size)
         # Where a last step is too small to reach every rank, the ranks take turns, so their counts differ by 1 at most.
         passed_on = np.where(each % self.buckets.batch_sizes == 0, spare, 0)
@@ -49,6 +51,7 @@ class _Steps:
         own_sizes = each + ((rank - first_longer) % world_size < spare)
         bucket, start, stop = self.steps.T
         batch_sizes = ((stop if is_padded else np.minimum(stop, own_sizes[bucket])) - start).clip(0)
+        # Each sample's offset is first within the rank's stretch, then within its bucket, and then within `members`.
         offsets = np.repeat(start + batch_sizes - batch_sizes.cumsum(), batch_sizes) + np.arange(batch_sizes.sum())
         # A short rank's padding is the sample after its stretch.
         offsets += np.repeat((rank * each + n_longer_before)[bucket], batch_sizes)
@@ -57,7 +60,7 @@ class _Steps:
         return self.members[offsets], batch_sizes
 
     def warn_of_large_remainders(self) -> None:
-        """Each shape has its own last step, so very many shapes can cost much of an epoch."""
+        """Warn if an epoch drops or repeats many samples. Each shape has its own last step, so many shapes add up."""
         n_dropped, n_shapes = int(self.buckets.n_dropped.sum()), len(self.buckets.n_dropped)
         n_padded = int((-self.buckets.sizes % self.shares.world_size).sum()) if self.shares.remainder == "pad" else 0
         n_samples = len(self.members) + n_dropped
@@ -72,6 +75,7 @@ class _Steps:
                 warn(f"warning: an epoch {verb} {number:,} of its {n_samples:,} samples, because {cause}")
 
     def taken(self) -> Iterator[np.ndarray]:
+        """Yield, for each rank, the places of the draws that it has taken."""
         for rank in range(self.shares.world_size):
             places, batch_sizes = self.places(rank, is_padded=False)
             if self.shares.remainder == "exact":  # Then a rank has no batch in a step that does not reach it.
@@ -99,7 +103,7 @@ class GroupedOrder(Order):
 
     def addresses(self, rank: int, shares: RankShares, earlier: Sequence[RankShares] = ()) -> Iterator[np.ndarray]:
         draws, starts = self._share(rank, shares, earlier)
-        return map(self.rows_of, map(draws.__getitem__, map(slice, starts[:-1], starts[1:])))
+        return (self.rows_of(draws[start:stop]) for start, stop in pairwise(starts))
 
     def batches(
         self, rank: int, shares: RankShares, earlier: Sequence[RankShares], batch_size: int, drop_last: bool
@@ -151,6 +155,7 @@ class GroupedOrder(Order):
         return Buckets.of(self.kinds, np.bincount(kind_of_draw, minlength=len(self.kinds.shapes)), shares)
 
     def _divide(self, draws: np.ndarray, shares: RankShares, division: int) -> _Steps:
+        """Sort the draws into buckets, cut those into steps, and spread each bucket's steps evenly over the epoch."""
         seeded = self if self.shuffle else replace(self, seed=0, epoch=0)
         kind_of_draw = self._kinds_of(draws)
         buckets = self._buckets(kind_of_draw, shares)
@@ -167,7 +172,11 @@ class GroupedOrder(Order):
         return _Steps(buckets, members, steps, shares)
 
     def _n_steps_in_every_epoch(self, shares: RankShares) -> int:
-        """Frameworks need epochs of one length, though a blend's have other samples. Trial epochs show the range."""
+        """Choose one number of steps for all epochs of a blend, because frameworks need that.
+
+        Each epoch has other samples, and so fills its buckets differently. A few trial epochs show the range, and the
+        number lies a margin beyond it: below with `drop_last`, which drops steps, and otherwise above.
+        """
         assert shares.batching
         key = self.seed, self.shuffle, self.mix, shares._replace(taken=0)
         if key not in self._known_n_steps:
@@ -180,6 +189,7 @@ class GroupedOrder(Order):
         return self._known_n_steps[key]
 
     def _of_usual_length(self, steps: np.ndarray, shares: RankShares) -> np.ndarray:
+        """Drop or split steps, so that this epoch has as many as every other."""
         assert shares.batching
         wanted = self._n_steps_in_every_epoch(shares)
         if shares.batching.drop_last:
@@ -189,7 +199,8 @@ class GroupedOrder(Order):
         if len(steps) != wanted:
             warn(
                 f"warning: epoch {self.epoch} of this blend has {count(len(steps), 'step')} instead of the usual "
-                f"{wanted:,}. A loop that counts on len(loader), as Lightning's does, goes wrong by the difference"
+                f"{wanted:,}. A loop that counts on len(loader), as Lightning's does, goes wrong by the difference. "
+                "With an epoch_size that takes each dataset a whole number of times, all epochs have one length"
             )
         return steps
 

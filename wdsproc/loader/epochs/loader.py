@@ -34,6 +34,7 @@ class Loader(DataLoader[Any]):
     sampler: EpochSampler
 
     def __init__(self, dataset: Loadable, batch_sampler: Any, **options: Any) -> None:
+        # To predict, Lightning builds the loader again around its own wrapper of our batch sampler.
         self._is_predicting = not isinstance(batch_sampler, Batches)
         self._batches: Batches = lightning.unwrap_to_predict(batch_sampler) if self._is_predicting else batch_sampler
         self._fingerprint, self._given_batch_size = dataset.fingerprint, self._batches.batch_size
@@ -78,14 +79,20 @@ class Loader(DataLoader[Any]):
         return _Pass(super().__iter__(), self._batches)
 
     def _prepare_for_trainer(self) -> bool:
-        """Hugging Face's Trainer expects a prepared loader, but does not prepare one that a subclass returns."""
+        """If Hugging Face's Trainer is calling, have it prepare this loader, and return True.
+
+        The Trainer expects a prepared loader, but does not prepare one that a subclass returns.
+        """
         if trainer := calling_trainer():
             trainer.accelerator.prepare_data_loader(self)
         return trainer is not None
 
     @property
     def _is_accelerate_prepared(self) -> bool:
-        """`Accelerator.prepare` asks this, and would otherwise divide the batches again and lose the position."""
+        """`Accelerator.prepare` reads this, and the loader takes that moment to become a `PreparedLoader`.
+
+        Accelerate would otherwise wrap it, divide the batches again, and lose the position.
+        """
         if call := calling_accelerator():
             from wdsproc.loader.frameworks.accelerate import PreparedLoader
 
@@ -181,7 +188,9 @@ def make_loader(
     check_at_least(1, batch_size=batch_size, mix=mix)
     check_at_least(0, seed=seed)
     if not options.get("in_order", True):
-        raise UsageError("in_order=False would make the order depend on the workers, and a saved state wrong")
+        raise UsageError(
+            "in_order=False would make the order depend on the workers, and a saved state wrong. Leave it out"
+        )
     for name in ("sampler", "batch_sampler"):
         if options.pop(name, None) is not None:
             raise UsageError(

@@ -18,10 +18,12 @@ Remainder = Literal["pad", "drop", "exact"]
 
 
 class Batching(NamedTuple):
+    """The settings that decide how a grouped order is cut into batches."""
+
     batch_size: int  # A batch counts as this many samples in `RankShares.taken`, whatever it holds.
     drop_last: bool
     most_samples: int | None
-    most_rows: int | None  # With padding.
+    most_rows: int | None  # This is `max_batch_length`, which counts padding too.
 
 
 class RankShares(NamedTuple):
@@ -35,9 +37,13 @@ class RankShares(NamedTuple):
 
 @dataclass(frozen=True)
 class Order(ABC):
-    """`earlier` are the divisions of this same epoch that came before `shares`, such as under other world sizes."""
+    """The order of one epoch.
 
-    counts: np.ndarray  # Of each shard.
+    In its methods, `shares` is the present division of the samples between the ranks. `earlier` are the divisions of
+    this same epoch that came before it, as when a job was resumed with another world size.
+    """
+
+    counts: np.ndarray  # The number of samples in each shard.
     seed: int
     epoch: int
     shuffle: bool
@@ -47,11 +53,11 @@ class Order(ABC):
 
     @abstractmethod
     def size_after(self, earlier: Sequence[RankShares]) -> int:
-        """The samples that these divisions have left."""
+        """Count the samples that these divisions have left."""
 
     @abstractmethod
     def addresses(self, rank: int, shares: RankShares, earlier: Sequence[RankShares] = ()) -> Iterator[np.ndarray]:
-        """Blocks of rows of shard and position: what this rank has yet to take."""
+        """Yield the samples that this rank has yet to take, in arrays whose rows are shard and position."""
 
     @abstractmethod
     def upcoming(
@@ -101,7 +107,7 @@ class Order(ABC):
         return np.concatenate([np.empty(0, np.int64), *(self._starts[block[:, 0]] + block[:, 1] for block in blocks)])
 
     def rows_of(self, draws: np.ndarray) -> np.ndarray:
-        """A repeated sample's position is raised by its shard's count for each repeat."""
+        """Convert draws to rows of shard and position. Each repeat adds the shard's count to a sample's position."""
         repeats, numbers = np.divmod(draws, self._starts[-1])
         shards = self.shards_of(numbers)
         return np.stack([shards, numbers - self._starts[shards] + repeats * self.counts[shards]], axis=1)
@@ -115,6 +121,7 @@ class Order(ABC):
         return np.concatenate([[0], self.counts.cumsum()])
 
     def _random(self, *purpose: int) -> np.random.RandomState:
+        """Return a generator that depends only on the seed, the epoch and `purpose`."""
         # Unlike Generator, RandomState promises the same numbers in every NumPy, so old checkpoints resume.
         return np.random.RandomState(
             np.random.PCG64(np.random.SeedSequence(self.seed, spawn_key=(self.epoch, *purpose)))
@@ -122,6 +129,7 @@ class Order(ABC):
 
 
 def share_bounds(n_samples: int, rank: int, world_size: int, remainder: Remainder) -> tuple[int, int]:
+    """Return the start and stop of a rank's samples, without padding. The first ranks get the spare ones."""
     each, spare = divmod(n_samples, world_size)
     if remainder == "drop":
         spare = 0
@@ -129,6 +137,6 @@ def share_bounds(n_samples: int, rank: int, world_size: int, remainder: Remainde
 
 
 def share_size(n_samples: int, rank: int, world_size: int, remainder: Remainder) -> int:
-    """With padding, which is one repeated sample on each rank whose share is short."""
+    """Count a rank's samples, including padding, which is one repeated sample on each rank whose share is short."""
     start, stop = share_bounds(n_samples, 0 if remainder == "pad" else rank, world_size, remainder)
     return stop - start

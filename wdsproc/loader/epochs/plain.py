@@ -16,7 +16,7 @@ from wdsproc.loader.epochs.upcoming import Upcoming, upcoming_by_batch
 
 Pieces = np.ndarray  # A row each: shard, start and stop in that shard's order for the epoch.
 
-_SHARD_ORDER, _SAMPLE_ORDER, _INTERLEAVING = range(3)
+_SHARD_ORDER, _SAMPLE_ORDER, _INTERLEAVING = range(3)  # These name random streams for `Order._random`.
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class EpochOrder(Order):
             if skip < (size := _size(group)):
                 yield self._interleaved(group)[skip:]
             skip = max(0, skip - size)
+        # A short rank ends with one repeated sample as padding, unless it has taken that already.
         if shares.taken <= stop - start < share_size(pool.size, rank, shares.world_size, shares.remainder):
             repeated = start % pool.size
             yield self._interleaved(pool.cut(repeated, repeated + 1))
@@ -49,6 +50,7 @@ class EpochOrder(Order):
         return np.stack([shards, np.zeros_like(shards), self.counts[shards]], axis=1)
 
     def _left_after(self, pool: "_Pool", shares: RankShares) -> Pieces:
+        """Return the pieces of the pool that no rank has taken under this division."""
         left = []
         for rank in range(shares.world_size):
             start, stop = share_bounds(pool.size, rank, shares.world_size, shares.remainder)
@@ -72,6 +74,7 @@ class EpochOrder(Order):
         return upcoming_by_batch(groups, shares.taken, batch_size)
 
     def _groups(self, pieces: Pieces) -> list[Pieces]:
+        """Divide the pieces evenly into groups of at most `mix`. The pieces of one group are read together."""
         return np.array_split(pieces, -(-len(pieces) // self.mix)) if len(pieces) else []
 
     def _turns(self, group: Pieces) -> np.ndarray:
@@ -82,6 +85,7 @@ class EpochOrder(Order):
         return turns
 
     def _interleaved(self, group: Pieces) -> np.ndarray:
+        """Return the group's samples in the order in which they are read, as rows of shard and position."""
         turns = self._turns(group)
         positions = np.empty_like(turns)
         positions[turns.argsort(kind="stable")] = np.concatenate(
@@ -107,6 +111,7 @@ class _Pool:
         self.size = _size(pieces)
 
     def cut(self, start: int, stop: int) -> Pieces:
+        """Return the pieces that hold the samples from `start` to `stop`, with the first and the last trimmed."""
         if start >= stop:
             return self._pieces[:0]
         first, last = np.searchsorted(self._ends, [start, stop - 1], side="right")

@@ -14,11 +14,11 @@ _STATE_VERSION = 1
 
 @dataclass(frozen=True)
 class Position:
-    """It is the same on every rank, as long as the ranks take their batches in step."""
+    """A place in an epoch. It is the same on every rank, as long as the ranks take their batches in step."""
 
     order: Order
     shares: RankShares
-    earlier: tuple[RankShares, ...] = ()  # Under other world sizes, in this same epoch.
+    earlier: tuple[RankShares, ...] = ()  # This epoch's divisions before it was resumed with other ranks.
 
     @property
     def n_divided(self) -> int:
@@ -54,9 +54,12 @@ class Position:
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any], fingerprint: str, order: Order) -> Self:
-        """`order` is any of the dataset's. The state brings its settings."""
+        """Restore a saved position. `order` is any order of the dataset, and takes the state's seed and settings."""
         if state.get("version") != _STATE_VERSION:
-            raise UsageError("this is not the state of a wdsproc loader, or it is from a newer wdsproc")
+            raise UsageError(
+                "this is not the state of a wdsproc loader, or it is from a newer wdsproc. "
+                "Pass what loader.state_dict() returned, or upgrade wdsproc"
+            )
         if state["dataset"] != fingerprint:
             raise UsageError(
                 f"this state is from another dataset: its fingerprint is {state['dataset']}, and this one's is "

@@ -47,7 +47,7 @@ class EpochSampler(DistributedSampler[int]):
             self.position = self.position.divided(self._fresh_shares(self.num_replicas))
 
     def whole_epoch(self) -> tuple[Position, int]:
-        """The start of the first epoch, whose length every epoch has, and this process's rank."""
+        """Return the start of the first epoch, which is as long as every other, and this process's rank."""
         rank, world_size = rank_and_world_size(*self.given_place)
         return Position(replace(self.position.order, epoch=0), self._fresh_shares(world_size)), rank
 
@@ -62,7 +62,7 @@ class EpochSampler(DistributedSampler[int]):
 
     def choose_epoch(self, epoch: int) -> None:
         if epoch < 0:
-            raise UsageError(f"there is no epoch {epoch}")
+            raise UsageError(f"there is no epoch {epoch}. Epochs count from 0")
         if self.current_pass is not None or epoch != self.position.order.epoch:
             self.move_to(self.position.at_start_of(int(epoch)))
         self.chosen = self.position
@@ -74,7 +74,7 @@ class EpochSampler(DistributedSampler[int]):
     def variant(
         self, remainder: Remainder, given_place: tuple[int | None, int | None], **changes: Any
     ) -> "EpochSampler":
-        """An independent sampler at the start of this epoch. `changes` are those of its `Order`."""
+        """Return an independent sampler at the start of this epoch. `changes` replace attributes of its `Order`."""
         sampler = EpochSampler(self.dataset, replace(self.position.order, **changes), remainder, given_place)
         sampler.batch_size, sampler.drop_last = self.batch_size, self.drop_last
         return sampler
@@ -96,7 +96,8 @@ class Batches:
         if not isinstance(sampler, EpochSampler):  # To overfit, Lightning passes a SequentialSampler.
             sampler = EpochSampler(sampler.data_source, sampler.data_source.order(seed=0, shuffle=False, mix=1))
         self.sampler: EpochSampler = sampler
-        self.batch_size, self.drop_last = sampler.batch_size, sampler.drop_last = batch_size, drop_last
+        self.batch_size = sampler.batch_size = batch_size
+        self.drop_last = sampler.drop_last = drop_last
 
     def __len__(self) -> int:
         """The batches of a whole epoch."""

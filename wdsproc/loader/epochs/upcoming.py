@@ -3,15 +3,16 @@
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, count, pairwise, repeat
+from itertools import chain, count, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-HORIZON = 1024  # The later shards that a request names at most.
+HORIZON = 1024  # A request names at most this many later shards.
 _FEWEST_NEXT = 8  # Shards that are fetched ahead even when `mix` is smaller.
 _SMALLEST_WINDOW = 64
-_SHARE_WORTH_FETCHING, _SAMPLES_WORTH_FETCHING = 0.02, 8  # Either will do.
+# A shard is worth downloading for a window that reads either this share of it or this many of its samples.
+_SHARE_WORTH_FETCHING, _SAMPLES_WORTH_FETCHING = 0.02, 8
 
 
 class Upcoming(NamedTuple):
@@ -29,17 +30,15 @@ class Upcoming(NamedTuple):
 
     def within(self, first_shards: Sequence[int], n_shards: int) -> "Upcoming":
         """The part that concerns one dataset, in its own numbers. In a blend, it begins at each of `first_shards`."""
-        own = Upcoming(in_use := array("i"), later := array("i"), later_groups := array("i"))
-        for shard, group in chain(zip(self.in_use, repeat(None)), zip(self.later, self.later_groups, strict=True)):
-            for first in first_shards:
-                if not first <= shard < first + n_shards:
-                    continue
-                if group is None:
-                    in_use.append(shard - first)
-                else:
-                    later.append(shard - first)
+        own_shards = [range(first, first + n_shards) for first in first_shards]
+        in_use = array("i", (shard - own.start for shard in self.in_use for own in own_shards if shard in own))
+        later, later_groups = array("i"), array("i")
+        for shard, group in zip(self.later, self.later_groups, strict=True):
+            for own in own_shards:
+                if shard in own:
+                    later.append(shard - own.start)
                     later_groups.append(group)
-        return own
+        return Upcoming(in_use, later, later_groups)
 
     def distances(self) -> dict[int, int]:
         """For each shard, how many groups away it is. Those in use have 0."""
@@ -50,7 +49,7 @@ class Upcoming(NamedTuple):
 
 
 def upcoming_by_batch(groups: Sequence[np.ndarray], taken: int, batch_size: int) -> Iterator[Upcoming]:
-    """For each batch after `taken` samples, without end. A group's rows are shard, start and stop."""
+    """Yield an `Upcoming` for each batch after `taken` samples, without end. A group's rows are shard, start, stop."""
     # The last group has no end, so that it stays in use for a batch that holds only padding.
     ends = np.cumsum([(group[:, 2] - group[:, 1]).sum() for group in groups[:-1]]).tolist()
     spans = ((bisect_right(ends, at), bisect_right(ends, at + batch_size - 1)) for at in count(taken, batch_size))
@@ -60,12 +59,13 @@ def upcoming_by_batch(groups: Sequence[np.ndarray], taken: int, batch_size: int)
 def upcoming_by_window(
     shards: np.ndarray, batch_starts: Iterable[int], counts: np.ndarray, mix: int
 ) -> Iterator[Upcoming]:
-    """For an order without groups of shards. `shards` has the shard of each sample that the rank will read.
+    """Yield an `Upcoming` for each batch of an order that has no groups of shards.
 
-    The samples are cut into windows of half a group's size. A shard that gives a window only a few is not named,
-    so it is read by range instead of being downloaded.
+    `shards` has the shard of each sample that the rank will read. The samples are cut into windows of half a group's
+    size. A shard that gives a window only a few is not named, so it is read by range instead of being downloaded.
     """
-    size = max(_SMALLEST_WINDOW, mix * int(counts.sum()) // (2 * int(np.count_nonzero(counts)) or 1))
+    n_shards = max(1, int(np.count_nonzero(counts)))
+    size = max(_SMALLEST_WINDOW, mix * int(counts.sum()) // (2 * n_shards))
     windows = []
     for start in range(0, len(shards), size):
         used, n_samples = np.unique(shards[start : start + size], return_counts=True)
@@ -75,7 +75,7 @@ def upcoming_by_window(
 
 
 def _upcoming(groups: Sequence[np.ndarray], spans: Iterable[tuple[int, int]]) -> Iterator[Upcoming]:
-    """`groups` are arrays of shards. A span is the first and the last group that a batch reads from."""
+    """Yield an `Upcoming` for each span, which is the first and the last of the `groups` that a batch reads from."""
     shards = array("i", (shard for group in groups for shard in group.tolist()))
     group_of = array("i", (number for number, group in enumerate(groups) for _ in range(len(group))))
     known = None

@@ -33,9 +33,9 @@ from wdsproc.loader.frameworks.trainer import (
 
 
 class PreparedLoader(Loader, DataLoaderShard):  # type: ignore[misc]
-    """Being a `DataLoaderShard`, it keeps its device through `skip_first_batches`."""
+    """A `Loader` that has been prepared. It is a `DataLoaderShard` so that `skip_first_batches` keeps its device."""
 
-    __class__ = property(type)  # DataLoaderShard poses as the loader inside it.
+    __class__ = property(type)  # This undoes DataLoaderShard's own, which reports the class of a wrapped loader.
     __reduce__ = object.__reduce__
     use_stateful_dataloader = True  # It makes `save_state` and `load_state` include the position.
     rng_types = synchronized_generator = torch_device_mesh = None
@@ -45,6 +45,7 @@ class PreparedLoader(Loader, DataLoaderShard):  # type: ignore[misc]
 
     @classmethod
     def convert(cls, loader: Any, accelerator: Any, device_placement: bool | None) -> None:
+        """Turn a `Loader` into this class in place, and take on the accelerator's settings."""
         if not isinstance(loader, cls):
             loader._given = loader.sampler.given_place, loader.sampler.remainder
             loader.__class__ = cls
@@ -68,6 +69,7 @@ class PreparedLoader(Loader, DataLoaderShard):  # type: ignore[misc]
         self._non_blocking, self._drop_last = accelerator.non_blocking, self._batches.drop_last
         self._evaluator = None
         self.sampler.remainder = "exact" if remainder == "pad" and not accelerator.even_batches else remainder
+        # Choose batches that `gather_for_metrics` can trim. A grouped order is padded throughout, so none can be.
         if not self.sampler.position.order.has_one_short_step:
             self.sampler.given_place = self._place
             self._use(Batches(self.sampler, self._rank_batch_size, self._drop_last))
@@ -194,7 +196,11 @@ class PreparedLoader(Loader, DataLoaderShard):  # type: ignore[misc]
 
 
 class _Skippable:
-    """A batch sampler that puts the prepared loader back inside a wrapper, when that sets the epoch for a pass."""
+    """The batch sampler that `skip_first_batches` builds a new wrapper around. It is never iterated itself.
+
+    The wrapper calls `sampler.set_epoch` as it begins a pass, and `_enter_wrapper` then redirects it to the prepared
+    loader, which keeps the position.
+    """
 
     def __init__(self, loader: PreparedLoader) -> None:
         self._loader = loader
@@ -233,12 +239,16 @@ class _Redirected(DataLoader[Any]):
 
 
 def _data_parallel_place(accelerator: Any) -> tuple[int, int]:
-    """How Accelerate would divide any other loader. Processes that hold parts of one model have the same rank."""
+    """Return the rank and world size by which Accelerate would divide any other loader.
+
+    Processes that hold parts of one model have the same rank.
+    """
     mesh = accelerator._prepare_device_mesh() if hasattr(accelerator, "_prepare_device_mesh") else None
+    options = {} if mesh is None else {"torch_device_mesh": mesh}
     probe = prepare_data_loader(
         DataLoader([0]),  # type: ignore[arg-type]
         num_processes=accelerator.num_processes,
         process_index=accelerator.process_index,
-        **({} if mesh is None else {"torch_device_mesh": mesh}),
+        **options,
     )
     return getattr(probe.batch_sampler, "process_index", 0), getattr(probe.batch_sampler, "num_processes", 1)

@@ -66,7 +66,10 @@ def iterating_wrapper() -> Any:
 
 
 def check_stream_under_accelerate(world_size: int, is_repeatable: bool) -> None:
-    """Accelerate divides a stream itself. Either its first process reads for all, or each picks from one order."""
+    """Refuse a stream from which Accelerate would lose samples.
+
+    Accelerate divides a stream itself: either its first process reads for all, or each picks from the same order.
+    """
     frame = caller()
     if frame is None or module_of(frame) != "accelerate.data_loader":
         return
@@ -81,7 +84,7 @@ def check_stream_under_accelerate(world_size: int, is_repeatable: bool) -> None:
 
 
 def refuse_accelerate_wrapper() -> None:
-    """Accelerate's batch samplers would divide a rank's batches again, or skip batches that nobody counts."""
+    """Refuse Accelerate's batch samplers, which would divide a rank's batches again or skip some uncounted."""
     iterating = next(frames((__name__, "wdsproc.loader.epochs.sampler", "torch.utils.data.")), None)
     if module_of(iterating) == "accelerate.data_loader":
         raise UsageError(

@@ -15,7 +15,7 @@ from wdsproc.terminal import warn
 
 
 def warn_of_padded_groups(sampler: EpochSampler, world_size: int) -> None:
-    """A loader that does not shuffle is likely meant for metrics."""
+    """Warn that metrics will count padding, if the loader does not shuffle and so is likely meant for them."""
     if not sampler.shuffle and sampler.remainder == "pad" and world_size > 1:
         warn(
             "warning: gather_for_metrics cannot leave out the samples that pad each group's last step. For exact "
@@ -33,6 +33,7 @@ class PaddedLast(Batches):
         n_unpadded = n_divided % world_size or world_size  # The first ranks have no padding.
         for rows in super()._rows(position, rank):
             if remainder == "pad" and rank >= n_unpadded and taken + len(rows) == n_rows:
+                # Each padded rank's batch ends in its repeat. Move all the repeats to the end, and divide again.
                 last_step = position.advanced(taken - position.shares.taken)
                 padded = [np.concatenate(list(last_step.addresses(other))) for other in range(n_unpadded, world_size)]
                 step = np.concatenate([batch[:-1] for batch in padded] + [batch[-1:] for batch in padded])

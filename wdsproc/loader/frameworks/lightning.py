@@ -66,14 +66,17 @@ def training_pass(loader: "Loader") -> Iterator[Any] | None:
 
 
 def unwrap_to_predict(wrapper: Any) -> "Batches":
-    """Our batch sampler inside Lightning's. Like Lightning's own, it gives each sample exactly once."""
+    """Return our batch sampler from inside Lightning's, set to give each sample exactly once, as Lightning's does."""
     batches: Batches = wrapper._batch_sampler
     wrapper.sampler = batches.sampler = batches.sampler.variant("exact", batches.sampler.given_place)
     return batches
 
 
 def prediction_pass(loader: "Loader", batches: Iterator[Any]) -> Iterator[Any]:
-    """Prediction writers get each batch's places in the dataset, where Lightning has noted our requests."""
+    """Yield the batches, and replace each `BatchRequest` that Lightning noted with the samples' numbers.
+
+    Prediction writers get those as `batch_indices`.
+    """
     for index, batch in enumerate(batches):
         noted = loader.batch_sampler.seen_batch_indices  # type: ignore[union-attr]
         noted[index] = loader.dataset.numbers(noted[index].addresses)
@@ -148,7 +151,10 @@ def _reopen_epoch(fit_loop: Any) -> None:
 
 
 def _agree_on_batch(fit_loop: Any, loader: "Loader", saved: "Position") -> "Position":
-    """Where to go on in mid-epoch. Lightning's count is moved there, since ranks or batch size may have changed."""
+    """Return where to resume in mid-epoch, and set Lightning's count of batches to match.
+
+    The count may be wrong, since the number of ranks or the batch size may have changed.
+    """
     batches, counts = loader._batches, fit_loop.epoch_loop.batch_progress.current
     if counts.ready > counts.processed:
         saved = saved.advanced(-min(batches.batch_size, saved.shares.taken))
@@ -157,7 +163,8 @@ def _agree_on_batch(fit_loop: Any, loader: "Loader", saved: "Position") -> "Posi
     n_done = counts.processed
     is_alone = len(fit_loop._combined_loader.flattened) == 1
     if is_alone and n_done and not (saved.shares.taken or saved.earlier):  # The loader had run out before the count.
-        n_done, fit_loop.epoch_loop.batch_progress.is_last_batch = fit_loop.max_batches, True
+        n_done = fit_loop.max_batches
+        fit_loop.epoch_loop.batch_progress.is_last_batch = True
     elif is_alone and fit_loop.max_batches == len(loader):
         n_done = len(loader) - batches.n_left()
     _count_as_done(fit_loop, n_done)

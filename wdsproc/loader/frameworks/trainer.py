@@ -34,7 +34,7 @@ def _get_dataloader(reference: Callable[[], Any], dataset: Any, *args: Any, **op
 
 
 def _per_device(trainer: Any, loader: Loader) -> int:
-    """A single process divides each batch between all its GPUs."""
+    """Return the batch size for each GPU. A single process divides each batch between all its GPUs."""
     n_devices: int = max(1, trainer.args.n_gpu)
     return -(-loader._given_batch_size // n_devices)
 
@@ -64,7 +64,7 @@ def has_just_resumed(trainer: Any) -> bool:
 
 
 def check_resumed_place(trainer: Any, epoch: float) -> None:
-    """The Trainer works out its place from the step number alone, and saves no state of the loader."""
+    """Refuse to resume at another epoch than the checkpoint's. The Trainer works it out from the step number alone."""
     if abs(trainer.state.epoch - epoch) > 1e-9:
         raise UsageError(
             f"the checkpoint is from epoch {trainer.state.epoch:g}, but the Trainer would go on at "
@@ -80,7 +80,7 @@ def record_order(trainer: Any, settings: dict[str, Any]) -> None:
 
 
 def check_resumed_order(trainer: Any, settings: dict[str, Any]) -> None:
-    """Within an epoch, as many batches under other settings are other samples."""
+    """Refuse to resume in mid-epoch with other settings, under which the skipped batches would be other samples."""
     saved = trainer.state.stateful_callbacks.get(_ORDER_KEY, {})
     changes = [f"{name} from {it} to {settings.get(name)}" for name, it in saved.items() if it != settings.get(name)]
     if changes:
