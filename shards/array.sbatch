@@ -1,6 +1,7 @@
 #!/bin/bash
-# One recipe on 32 nodes of 8 GPUs. From the checkout:  sbatch shards/array.sbatch job.yaml
-# Submit it again after any failure or time limit. It does only what is missing.
+# This script runs one recipe on 32 nodes with 8 GPUs each. Adjust the lines below to your cluster, and submit it
+# from the checkout:  sbatch shards/array.sbatch job.yaml
+# After a failure or a time limit, submit it again. It then does only what is missing.
 #SBATCH --job-name=wdsproc
 #SBATCH --array=0-31
 #SBATCH --nodes=1

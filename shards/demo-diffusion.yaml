@@ -1,4 +1,5 @@
-# What `make shards DEMO=diffusion` runs: drawn pictures of mixed sizes, and a tiny pipeline in SDXL's layout.
+# `make shards DEMO=diffusion` runs this recipe. It encodes drawn pictures of mixed sizes, and their captions,
+# with a tiny pipeline in SDXL's layout. See docs/diffusion.md.
 input: raw/pictures
 output: diffusion
 steps:

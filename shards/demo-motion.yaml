@@ -1,4 +1,5 @@
-# What `make shards` runs for motion: synthetic clips, and a tiny TAE that was trained on them.
+# `make shards` runs this recipe. It encodes synthetic motion clips with a tiny autoencoder that was trained on
+# them, and their captions with T5. See docs/motion.md.
 input: raw/motion/train
 output: motion
 steps:

@@ -1,4 +1,5 @@
-# What `make shards` runs for demonstrations once their goal is known.
+# `make shards` runs this recipe after demo-videos.yaml and `wdsproc goal`. It gives each frame of the
+# demonstrations a reward, and finds its nearest frames in the other videos. See docs/video.md.
 input: demos-embedded
 output: demos
 steps:

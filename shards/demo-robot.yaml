@@ -1,4 +1,5 @@
-# What `make shards` runs for robot actions: synthetic episodes, and a tokenizer that was fitted on them.
+# `make shards` runs this recipe. It tokenises the actions of synthetic episodes with a tokenizer that was fitted
+# on them, and embeds each task's description. See docs/robot.md.
 input: raw/robot
 output: robot
 steps:

@@ -1,4 +1,5 @@
-# What `make shards DEMO=speech` runs: synthetic voices, cut into clips, with Whisper's features and Mimi's codes.
+# `make shards DEMO=speech` runs this recipe. It cuts recordings of synthetic voices into clips, and stores
+# Whisper's features and Mimi's codes for each clip. See docs/audio.md and docs/clips.md.
 input: raw/recordings
 output: speech
 steps:

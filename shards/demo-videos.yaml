@@ -1,4 +1,5 @@
-# What `make shards` runs first for demonstrations. `wdsproc goal` then reads these embeddings.
+# `make shards` runs this recipe. It embeds each frame of the drawn demonstrations, and `wdsproc goal` then
+# computes their goal from these embeddings. See docs/video.md.
 input: raw/demos
 output: demos-embedded
 steps:

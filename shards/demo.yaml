@@ -1,4 +1,5 @@
-# What `make shards` runs: synthetic sequences in raw/ become train/ and val/.
+# `make shards` runs this recipe. It embeds the frames and captions of the synthetic sequences in raw/, and
+# writes the folders train/ and val/ beside this file.
 input: raw
 output: .
 splits: [train, val]
