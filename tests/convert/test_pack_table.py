@@ -207,7 +207,7 @@ def test_a_disk_error_that_only_the_early_sync_sees_stops_the_packing(tmp_path, 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("t.csv --key name", "line 2 and t.csv, line 4 both have the key 'a-b'"),
+        ("t.csv --key name", "line 2 and t.csv, line 4 would both have the key 'a-b'"),
         ("t.csv --key blank", "line 3 has no text or number in 'blank'"),
         ("t.csv --key up", "line 2: '../a' cannot be a key"),
         ("t.csv --key hidden", "line 2: '__a__/b' cannot be a key"),

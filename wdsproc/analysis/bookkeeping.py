@@ -17,7 +17,10 @@ _DAMAGED = "it is missing or damaged"
 
 
 def damaged_bookkeeping(store: OutputFolder, info: Info) -> dict[str, str]:
-    """What is wrong, by the file's name in the folder. A copy needs no bookkeeping, but for its large constants."""
+    """Return what is wrong with each of the folder's bookkeeping files, by its name.
+
+    A copy of a dataset may lack all of them, except the files that hold its steps' large constants.
+    """
     if not info and store.has_bookkeeping():
         return {INFO_NAME: "it is missing, so nothing tells whether all shards are there"}
     constants = sorted(files_of_steps(declared(info, "steps")))

@@ -39,6 +39,7 @@ class FitLimits:
 def fit_actions(
     shards: Addresses, output: Path, source: str, options: ActionOptions, limits: FitLimits, stats_only: bool = False
 ) -> str:
+    """Write the statistics and, unless `stats_only`, a tokenizer to `output`. Return a summary to print."""
     OutputFolder(output).require_empty()
     chunks = _Chunks(open_dataset(shards), source, options)
     statistics, n_chunks, n_sampled = _statistics(chunks, limits)
@@ -47,8 +48,9 @@ def fit_actions(
         lines.append(f"  the quantiles are of a seeded sample of {n_sampled:,}")
     if chunks.unusable.count:
         lines.append(f"  {chunks.unusable}")
-    if still := np.flatnonzero(np.equal(statistics["q01"], statistics["q99"])).tolist():
-        lines.append(f"  q01 equals q99 in dimensions {[options.dims[at] if options.dims else at for at in still]}")
+    if constant := np.flatnonzero(np.equal(statistics["q01"], statistics["q99"])).tolist():
+        dimensions = [options.dims[position] for position in constant] if options.dims else constant
+        lines.append(f"  q01 equals q99 in dimensions {dimensions}")
     fit = options.settings | {"feature": feature_name(source), "width": chunks.width, "has_tokenizer": not stats_only}
     files: dict[str, Any] = {STATS_NAME: {feature_name(source): statistics, FIT_KEY: fit}}
     if not stats_only:
@@ -67,7 +69,7 @@ def fit_actions(
 
 
 class _Chunks:
-    """The chosen dimensions of each usable chunk, and those of its rows that are not padding."""
+    """Reads a dataset's chunks of actions, as often as needed."""
 
     def __init__(self, dataset: Dataset, source: str, options: ActionOptions) -> None:
         self._dataset, self._selection = dataset, options.selection()
@@ -77,6 +79,7 @@ class _Chunks:
         self.unusable = PassedOver()
 
     def read(self, title: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield the chosen dimensions of each usable chunk, once whole and once without its rows of padding."""
         self.unusable = PassedOver()
         for sample, location in read_samples(self._dataset, title):
             try:
@@ -96,6 +99,7 @@ class _Chunks:
 
 
 def _statistics(chunks: _Chunks, limits: FitLimits) -> tuple[dict[str, list[float]], int, int]:
+    """Return the statistics, the number of chunks, and how many of those the quantiles were computed from."""
     sample = Reservoir[np.ndarray](limits.max_chunks, _SAMPLE_BYTES, limits.seed)
     total: Moments | None = None
     for _, rows in chunks.read("statistics"):
@@ -103,7 +107,8 @@ def _statistics(chunks: _Chunks, limits: FitLimits) -> tuple[dict[str, list[floa
             sample.add(rows, rows.nbytes)
             total = total + Moments.of(rows) if total else Moments.of(rows)
     if total is None:
-        raise UsageError(f"there is no usable chunk. {chunks.unusable.first}".strip())
+        reason = chunks.unusable.first or "The dataset has no samples, or only padding"
+        raise UsageError(f"there is no usable chunk. {reason}. Give --from an array of actions (H, D)")
     quantiles = np.quantile(np.concatenate(sample.items, dtype=np.float64), list(_QUANTILES.values()), axis=0)
     return total.as_json() | dict(zip(_QUANTILES, quantiles.tolist(), strict=True)), sample.n_seen, len(sample.items)
 
@@ -111,7 +116,10 @@ def _statistics(chunks: _Chunks, limits: FitLimits) -> tuple[dict[str, list[floa
 def _fit_tokenizer(
     chunks: _Chunks, normalizer: Normalizer, limits: FitLimits
 ) -> tuple[FastTokenizer, list[np.ndarray]]:
-    """The range is of all chunks, so that none of them is clamped. The merges are of a sample, whose codes come too."""
+    """Fit a tokenizer, and return it with the codes of the chunks that its merges were learnt from.
+
+    Those chunks are a random sample. The range of the coefficients comes from all chunks, so that none is clamped.
+    """
     sample = Reservoir[np.ndarray](limits.max_chunks, _SAMPLE_BYTES, limits.seed)
     low, high = np.inf, -np.inf
     for chunk, _ in chunks.read("tokenizer"):
@@ -125,13 +133,16 @@ def _fit_tokenizer(
             "leave it out with --dims, or use --normalize quantile_clipped"
         )
     if high - low + _ROOM_FOR_MERGES > limits.vocab_size:
-        warn(f"warning: the coefficients span {high - low:.0f} values, which leaves little of --vocab-size for merges")
+        warn(
+            f"warning: the coefficients span {high - low:.0f} values, which leaves little of --vocab-size for merges. "
+            "For fewer tokens in a chunk, raise that or lower --scale"
+        )
     codes = [(rounded - low).astype(np.uint32) for rounded in sample.items]
     return FastTokenizer(Bpe.train(map(as_text, codes), limits.vocab_size), limits.scale, int(low)), codes
 
 
 def _tokenizer_files(tokenizer: FastTokenizer, shapes: set[tuple[int, ...]], vocab_size: int) -> dict[str, Any]:
-    """The published tokenizer's layout, without its Python file."""
+    """Return the JSON files of the published FAST tokenizer's layout, by name. Its Python file is left out."""
     horizon, width = (axis[0] if len(set(axis)) == 1 else None for axis in zip(*shapes, strict=True))
     processor = {"processor_class": "UniversalActionProcessor"}
     sizes = {"vocab_size": vocab_size, "time_horizon": horizon, "action_dim": width}

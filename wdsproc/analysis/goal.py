@@ -1,5 +1,6 @@
 """`wdsproc goal`: the mean final embedding, the mean trajectory and Kendall's tau, in one pass over the shards."""
 
+import os
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
@@ -27,13 +28,14 @@ from wdsproc.models.xirl_config import XirlConfig, checkpoints, is_experiment, r
 from wdsproc.steps.origins import require_same_model
 from wdsproc.terminal import count, warn
 
-_TAU_VIDEOS, _TAU_CLASSES = 20, 50  # The pairs grow with the square of the videos.
+# Kendall's tau compares every pair of a class's videos, so it takes at most so many videos and classes.
+_TAU_VIDEOS, _TAU_CLASSES = 20, 50
 _ROWS_AT_A_TIME = 1024
 
 
 @dataclass(frozen=True)
 class GoalOptions:
-    """None stands for the XIRL experiment's setting, or XIRL's default."""
+    """The command's options. One that is None takes the XIRL experiment's setting, or else XIRL's default."""
 
     classes: Sequence[str] | None = None
     max_per_class: int | None = None
@@ -45,11 +47,13 @@ class GoalOptions:
 
 
 def make_goal(shards: Addresses, output: Path, selector: Selector, options: GoalOptions) -> str:
+    """Compute the goal of a dataset's videos, write it to `output`, and return a summary to print."""
     if output.exists() and (not output.is_dir() or shard_names(output)):
         raise UsageError(f"{output} is a file or holds shards. Name a folder for the goal")
     dataset = open_dataset(shards)
     makers = [next(iter(steps_selected(info, selector)), None) for info in dataset.infos.values()] or [None]
-    require_same_model(step := makers[0], [maker for maker in makers if maker], "the first folder's field")
+    step = makers[0]
+    require_same_model(step, [maker for maker in makers if maker], "the first folder's field")
     config = _experiment_config(output, step)
     classes = [name for name in (config.classes if options.classes is None else options.classes) if name]
     most = max(0, config.max_per_class if options.max_per_class is None else options.max_per_class)
@@ -84,11 +88,15 @@ def make_goal(shards: Addresses, output: Path, selector: Selector, options: Goal
 
 
 class _Means:
-    """The median length is known only at the end. Resampling is linear, so videos of one length can be summed first."""
+    """Accumulates the mean trajectory and the videos' first rows, in temporary files.
+
+    The trajectory's length is known only at the end. Resampling is linear, so videos of the same length can be summed
+    now and resampled then.
+    """
 
     def __init__(self, sums: IO[bytes], first_rows: IO[bytes]) -> None:
         self._sums, self._first_rows = sums, first_rows
-        self._offsets: dict[int, int] = {}  # In `sums`, by length.
+        self._offsets: dict[int, int] = {}  # Where in `sums` the videos of each length are summed.
         self._lengths: list[int] = []
         self.width: int | None = None
 
@@ -98,7 +106,9 @@ class _Means:
         self._lengths.append(len(rows))
         if len(rows) in self._offsets:
             rows += self._sum(len(rows))
-        self._sums.seek(self._offsets.setdefault(len(rows), self._sums.seek(0, 2)))
+        else:
+            self._offsets[len(rows)] = self._sums.seek(0, os.SEEK_END)
+        self._sums.seek(self._offsets[len(rows)])
         self._sums.write(rows.tobytes())
 
     def trajectory(self, length: int | None) -> np.ndarray:
@@ -106,6 +116,7 @@ class _Means:
         return np.asarray(sum(at_progress(self._sum(each), progress) for each in self._offsets) / len(self._lengths))
 
     def first_distance(self, goal: np.ndarray) -> float:
+        """Return the mean distance from a video's first row to the goal."""
         self._first_rows.seek(0)
         blocks = iter(lambda: self._read(self._first_rows, _ROWS_AT_A_TIME), b"")
         distances = (np.linalg.norm(np.frombuffer(block).reshape(-1, len(goal)) - goal, axis=1) for block in blocks)
@@ -120,6 +131,8 @@ class _Means:
 
 
 class _Tau:
+    """Keeps a bounded random sample of videos and classes, and computes Kendall's tau on it."""
+
     def __init__(self, stride: int, distance: str, seed: int) -> None:
         self._stride, self._distance, self._seed = stride, distance, seed
         self._classes: dict[str, Reservoir[np.ndarray]] = {}
@@ -128,10 +141,12 @@ class _Tau:
         if name not in self._classes:
             self._classes[name] = Reservoir(_TAU_VIDEOS, seed=self._seed)
         self._classes[name].add(rows[:: self._stride].copy())
-        if len(self._classes) > _TAU_CLASSES:  # By a hash, so that a class which is dropped never comes back.
-            del self._classes[
-                max(self._classes, key=lambda name: xxhash.xxh32_intdigest(ascii(name).encode(), self._seed))
-            ]
+        if len(self._classes) > _TAU_CLASSES:
+            del self._classes[max(self._classes, key=self._rank)]
+
+    def _rank(self, name: str) -> int:
+        """Rank a class by a seeded hash of its name, so that a class that was dropped is dropped again."""
+        return xxhash.xxh32_intdigest(ascii(name).encode(), self._seed)
 
     def result(self) -> dict[str, Any]:
         per_class = {name: kendalls_tau(videos.items, self._distance) for name, videos in self._classes.items()}
@@ -153,18 +168,22 @@ def _tau_lines(tau: dict[str, Any], n_videos: int) -> list[str]:
 
 
 def _experiment_config(output: Path, step: dict[str, Any] | None) -> XirlConfig:
+    """Find the XIRL experiment's settings: in `output`, else in the step's model, else XIRL's defaults."""
     if is_experiment(output):
         _require_own_weights(output, step)
         return read_config(output)
     if step and "xirl" in step:
         if is_experiment(folder := Path(step["options"]["model"])):
             return read_config(folder)
-        warn(f"warning: the experiment {folder} is gone, so its choice of classes and videos does not apply")
+        warn(
+            f"warning: the experiment {folder} is gone, so its choice of classes and videos does not apply. "
+            "Give its new folder as OUT, or choose with --class and --max-per-class"
+        )
     return XirlConfig.model_validate({"model": {}})
 
 
 def _require_own_weights(experiment: Path, step: dict[str, Any] | None) -> None:
-    """XIRL pairs the goal in an experiment's folder with that folder's newest checkpoint, and checks nothing."""
+    """Check that the experiment's checkpoint made the embeddings. XIRL itself would use the goal without checking."""
     if not (found := checkpoints(experiment)):
         return
     digest = (step or {}).get("weights_xxh3_128")
@@ -172,4 +191,7 @@ def _require_own_weights(experiment: Path, step: dict[str, Any] | None) -> None:
     if used is None:
         raise UsageError(f"the embeddings were not made with a checkpoint of {experiment}. Name another folder")
     if used != found[-1]:
-        warn(f"warning: this goal is for {used.name}, and XIRL will load the newest checkpoint, {found[-1].name}")
+        warn(
+            f"warning: this goal is for {used.name}, and XIRL will load the newest checkpoint, {found[-1].name}. "
+            "Embed the videos with that one, or move the newer checkpoints away"
+        )

@@ -45,7 +45,7 @@ def as_json(result: pa.Table) -> str:
 
 
 def check_output_name(path: Path) -> None:
-    """This also keeps a shard from being overwritten."""
+    """Require a name that ends in .parquet or .csv, which also keeps a shard from being overwritten."""
     if path.suffix.lower() not in (".parquet", ".csv"):
         raise UsageError(f"the name of {path} must end in .parquet or .csv")
 
@@ -72,7 +72,7 @@ def _for_spreadsheet(column: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 def _not_a_formula(text: str) -> str:
-    """A spreadsheet runs such a cell even when it is in quotes. An apostrophe before it makes it text."""
+    """Put an apostrophe before text that a spreadsheet would run as a formula, as it does even within quotes."""
     return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
 
 
@@ -81,12 +81,12 @@ def _as_text(value: Any) -> str:
 
 
 def _plain(value: Any) -> Any:
-    """In the types that JSON has. It has no NaN and no infinity."""
+    """Convert a value to the types that JSON has. NaN and infinity become None."""
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(_plain, value))
-    if isinstance(value, Decimal):  # DuckDB's sums of integers are these.
+    if isinstance(value, Decimal):  # DuckDB gives a sum of integers as a decimal.
         return int(value) if value == int(value) else float(value)
     if isinstance(value, float):
         return value if math.isfinite(value) else None

@@ -1,26 +1,23 @@
 """Find keys that are in more than one shard, with 8 bytes of memory for each sample."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
-import xxhash
 
 from wdsproc.errors import name_some
 from wdsproc.format.dataset.dataset import Dataset
 from wdsproc.format.dataset.discovery import ShardLocation
 from wdsproc.format.dataset.reading import open_indexed
+from wdsproc.format.samples.key_hashes import repeated_hashes
 from wdsproc.terminal import count
 
 
-def key_hashes(keys: Iterable[str]) -> np.ndarray:
-    return np.fromiter((xxhash.xxh3_64_intdigest(key.encode(errors="surrogateescape")) for key in keys), np.uint64)
-
-
 def describe_repeated_keys(dataset: Dataset, hashes: Mapping[ShardLocation, np.ndarray]) -> str:
-    """A sentence with an example, for which one shard's keys are read again. Empty if no key is repeated."""
-    everything = np.concatenate([np.empty(0, np.uint64), *hashes.values()])
-    everything.sort()
-    repeated = np.unique(everything[1:][everything[1:] == everything[:-1]])
+    """Say how many keys are in several shards, or return "" if none is.
+
+    `hashes` holds the hashes of each shard's keys. One shard's keys are read again, to give an example.
+    """
+    repeated = repeated_hashes(np.concatenate([np.empty(0, np.uint64), *hashes.values()]))
     if not len(repeated):
         return ""
     holders = [shard for shard, own in hashes.items() if repeated[0] in own]

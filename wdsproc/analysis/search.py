@@ -32,7 +32,10 @@ class Match:
 
 
 def search(shards: Addresses, selector: Selector, text: str | None, key: str | None, top: int = 10) -> list[Match]:
-    """A sample with several captions scores as its best one. A sequence counts as its mean."""
+    """Return the `top` samples that are nearest to a text, or to the sample with this key.
+
+    A sample with several captions scores as its best one. A sequence counts as its mean.
+    """
     dataset = open_dataset(shards)
     makers = [step for info in dataset.infos.values() for step in steps_selected(info, selector)]
     step = makers[0] if makers else None
@@ -47,7 +50,7 @@ def search(shards: Addresses, selector: Selector, text: str | None, key: str | N
     else:
         query = np.atleast_2d(embed_text(step, text or ""))
     if not query.any():
-        raise UsageError("the query's embedding is empty or all zeros")
+        raise UsageError("the query's embedding is empty or all zeros, so it has no cosine. Try another query")
     direction = unit_length(query.mean(axis=0, dtype=np.float64))
     best: list[Match] = []
     unusable = PassedOver()
@@ -71,6 +74,7 @@ def search(shards: Addresses, selector: Selector, text: str | None, key: str | N
 def _blocks(
     samples: Iterable[Sample], selector: Selector, step: Entry | None, width: int, unusable: PassedOver
 ) -> Iterator[list[tuple[Sample, np.ndarray]]]:
+    """Yield the samples with their embeddings, in blocks of a bounded size. Unusable ones are noted and skipped."""
     block, size, contents = [], 0, contents_of(step)
     for sample in samples:
         try:
@@ -80,7 +84,8 @@ def _blocks(
             unusable.add(f"key {sample.key}: {error}")
             continue
         block.append((sample, rows))
-        if (size := size + max(rows.size, 256)) >= _NUMBERS_PER_BLOCK:
+        size += max(rows.size, 256)  # A sample takes memory even if its embedding is tiny.
+        if size >= _NUMBERS_PER_BLOCK:
             yield block
             block, size = [], 0
     if block:
@@ -88,6 +93,7 @@ def _blocks(
 
 
 def _caption(sample: Sample, step: Entry | None, row: int) -> str | None:
+    """Return the caption to show: the one whose embedding is this row, or else the sample's first."""
     source = captions_read_by(step) if step and contents_of(step).of == "text" else None
     if source and source.positions(sample.fields):
         texts = source.read(sample)

@@ -1,4 +1,4 @@
-"""`wdsproc verify`: read every shard, and hold it against `dataset_info.json`."""
+"""`wdsproc verify`: read every shard, and check it against `dataset_info.json`."""
 
 import time
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ import numpy as np
 
 from wdsproc import terminal
 from wdsproc.analysis.bookkeeping import damaged_bookkeeping
-from wdsproc.analysis.repeated_keys import describe_repeated_keys, key_hashes
+from wdsproc.analysis.repeated_keys import describe_repeated_keys
 from wdsproc.errors import SampleError, ShardError, UsageError, explain
 from wdsproc.format.dataset.dataset import Dataset, find_dataset
 from wdsproc.format.dataset.discovery import ShardLocation
@@ -19,6 +19,7 @@ from wdsproc.format.dataset.info import declared, is_ours, require_finished, unf
 from wdsproc.format.dataset.ledger import MANIFEST
 from wdsproc.format.dataset.output_folder import STATE, OutputFolder
 from wdsproc.format.dataset.shard import OpenShard
+from wdsproc.format.samples.key_hashes import key_hashes
 from wdsproc.format.samples.sample import Sample, repeated_field
 from wdsproc.format.samples.selectors import Selector
 from wdsproc.format.storage.addresses import Addresses, join, public, split
@@ -30,6 +31,8 @@ _PROBLEMS_PER_SHARD = 5
 
 @dataclass
 class Verdict:
+    """What `verify` found. As a string, it is the report that the command prints."""
+
     n_shards: int = 0
     n_samples: int = 0
     n_unlisted: int = 0  # Shards with no checksum to check.
@@ -87,7 +90,8 @@ def verify(addresses: Addresses) -> Verdict:
                 verdict.n_unlisted += dataset.listing(shard) is None
                 if problems:
                     verdict.problems[str(shard)] = problems
-                    verdict.repairable += [(shard.folder, shard.stem)] if dataset.listing(shard) else []
+                    if dataset.listing(shard):
+                        verdict.repairable.append((shard.folder, shard.stem))
                 progress.update(done / len(dataset.shards), verdict.n_samples)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
@@ -96,7 +100,7 @@ def verify(addresses: Addresses) -> Verdict:
 
 
 def mark_for_repair(verdict: Verdict) -> str:
-    """Make the damage plain to the next run, which trusts a file whose size and time are unchanged."""
+    """Mark the damaged shards for the next run, which would otherwise trust their unchanged size and time."""
     for folder in dict.fromkeys(folder for folder, _ in [*verdict.repairable, *verdict.bookkeeping]):
         store = OutputFolder(folder)
         state = store.read_state()
@@ -115,20 +119,24 @@ def mark_for_repair(verdict: Verdict) -> str:
                 store.write_info(unfinished_info())
             for stem in state.pending:
                 store.ledger.forget(stem)
-    marked = [count(len(verdict.repairable), "shard")] if verdict.repairable else []
-    marked += [f"{count(len(verdict.bookkeeping), 'file')} of bookkeeping"] if verdict.bookkeeping else []
+    marked = []
+    if verdict.repairable:
+        marked.append(count(len(verdict.repairable), "shard"))
+    if verdict.bookkeeping:
+        marked.append(f"{count(len(verdict.bookkeeping), 'file')} of bookkeeping")
     return f"Marked {' and '.join(marked)} for repair. Run the recipe again."
 
 
 def _check_shard(location: ShardLocation, dataset: Dataset) -> tuple[np.ndarray, list[str]]:
-    """The hashes of its keys, and its problems."""
+    """Read a whole shard, and return the hashes of its keys and its problems."""
     info, listing = dataset.infos.get(location.folder, {}), dataset.listing(location)
     problems = []
     try:
         with OpenShard(location) as shard:
-            index = shard.scan()
+            index = shard.scan()  # The stored index is not used, because the tar's own headers are being checked.
             if listing is None:
-                problems += ["dataset_info.json does not list it"] if is_ours(info) else []
+                if is_ours(info):
+                    problems.append("dataset_info.json does not list it")
             else:
                 found = {"filesize": location.size, "nsamples": len(index), "xxh3_128": shard.digest()}
                 problems += (
@@ -147,6 +155,7 @@ def _check_shard(location: ShardLocation, dataset: Dataset) -> tuple[np.ndarray,
 
 
 def _faults(sample: Sample, fields: list[tuple[Selector, dict[str, Any]]]) -> Iterator[str]:
+    """Yield each way in which a sample differs from the fields that the dataset declares."""
     if repeated := repeated_field(sample.fields):
         yield f"the field {repeated} occurs twice"
         return

@@ -9,6 +9,8 @@ _BYTES_BETWEEN_SYNCS = 16 << 20
 
 
 class EarlySync:
+    """Calls fsync on a growing file from a background thread."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._thread = ThreadPoolExecutor(1)
@@ -16,14 +18,14 @@ class EarlySync:
         self._next_size = _BYTES_BETWEEN_SYNCS
 
     def note_size(self, size: int) -> None:
-        """The file has grown to this size. This never waits for the disk."""
+        """Start another sync if the file has grown enough since the last. This never waits for the disk."""
         if size >= self._next_size and (self._latest is None or self._latest.done()):
             self.wait()
             self._latest = self._thread.submit(self._sync)
             self._next_size = size + _BYTES_BETWEEN_SYNCS
 
     def wait(self) -> None:
-        """Raises the disk's error, which the system may report only once."""
+        """Wait for the latest sync and raise its error, because the system may report a write error only once."""
         if self._latest:
             self._latest.result()
 

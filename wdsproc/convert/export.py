@@ -30,10 +30,14 @@ from wdsproc.terminal import count
 
 _Value = TypeVar("_Value")
 _META = Selector("meta.json")
+_NO_SAMPLES = "there is no sample to export. `wdsproc inspect` shows whether the samples were filtered or rejected"
 
 
 def export_latents(shards: Addresses, output: Path, selector: Selector, source: str | None = None) -> str:
-    """`<id>.npy` for each sample. The end latent goes beside the folder, since trainers read every file in it."""
+    """Write `<id>.npy` for each sample.
+
+    The end latent goes beside the folder, because trainers read every file inside.
+    """
     dataset = open_dataset(shards)
     OutputFolder(output).require_empty()
     end_latent = (step_of_field(dataset.info, selector.text) or {}).get("constants", {}).get("end_latent")
@@ -52,20 +56,25 @@ def export_latents(shards: Addresses, output: Path, selector: Selector, source: 
                 raise UsageError(f"{owners[name.lower()]} and {owner} would both be {name}. Choose one with --source")
             owners[name.lower()] = owner
             (staged / name).write_bytes(encode_npy(latents))
+        if not owners and source:
+            raise UsageError(f"there is no sample to export whose source is {source}. Check --source against meta.json")
         if not owners:
-            raise UsageError("there is no sample to export" + (f" whose source is {source}" if source else ""))
+            raise UsageError(_NO_SAMPLES)
         if end_latent:
             write_whole(end_path, encode_npy(end_row), output.parent)
     return f"{output}: {count(len(owners), 'file')}" + (f"\n{end_path}: the end latent" if end_latent else "")
 
 
 def export_text_embeddings(shards: Addresses, output: Path, selector: Selector, captions: str | None = None) -> str:
-    """A pickled dict from the SHA-256 of each caption, the empty one too, to its float32 embedding."""
+    """Write a pickled dict from the SHA-256 of each caption, including the empty one, to its float32 embedding."""
     dataset = open_dataset(shards)
     step = step_of_field(dataset.info, selector.text)
     if step is None or contents_of(step) != Contents("embedding", "text", is_pooled=True):
         written = [field for step in declared(dataset.info, "steps").values() for field in step["fields"]]
-        raise UsageError(f"no pooled `text` step wrote {selector.text}. Steps wrote: {name_some(written) or 'nothing'}")
+        raise UsageError(
+            f"no pooled `text` step wrote {selector.text}. Steps wrote: {name_some(written) or 'nothing'}. "
+            "Give --from the field of such a step, or use `export matrix`"
+        )
     texts = captions_read_by(step, captions)
 
     def pairs(sample: Sample) -> list[tuple[str, np.ndarray]]:
@@ -85,14 +94,14 @@ def export_text_embeddings(shards: Addresses, output: Path, selector: Selector, 
 
 
 def export_matrix(shards: Addresses, output: Path, selector: Selector) -> str:
-    """One array with a row for each sample. Where the first axis varies, the samples' rows follow each other."""
+    """Write one array with a row for each sample. If the first axis varies, the samples are concatenated along it."""
     dataset, keys_path = open_dataset(shards), output.with_suffix(".keys.txt")
     output.parent.mkdir(parents=True, exist_ok=True)
     keys: list[str] = []
-    kinds: dict[tuple[np.dtype, tuple[int, ...]], int] = {}
-    kind_of: list[int] = []
+    kinds: dict[tuple[np.dtype, tuple[int, ...]], int] = {}  # A number for each distinct dtype and shape.
+    kind_of: list[int] = []  # That number for each sample.
     extremes: dict[np.dtype, np.ndarray] = {}
-    # The header needs the dtype and shape of the whole, which are known only at the end.
+    # The arrays wait in a temporary file, because the header needs a dtype and shape that are known only at the end.
     with tempfile.TemporaryFile(dir=output.parent, buffering=CHUNK) as spool, PendingFile(output.parent) as file:
         for key, array in _each(dataset, lambda sample: _numbers(selector, sample)):
             keys.append(terminal.printable(key).replace("\n", r"\n"))
@@ -100,14 +109,18 @@ def export_matrix(shards: Addresses, output: Path, selector: Selector) -> str:
             extremes[array.dtype] = _extremes(array, extremes.get(array.dtype))
             spool.write(array.tobytes())
         if not keys:
-            raise UsageError("there is no sample to export")
+            raise UsageError(_NO_SAMPLES)
         dtypes, shapes = zip(*kinds, strict=True)
         if len({(len(shape), shape[1:]) for shape in shapes}) > 1:
-            raise UsageError(f"{selector.text} varies in more than its first axis: {name_some(map(str, shapes))}")
+            raise UsageError(
+                f"{selector.text} varies in more than its first axis: {name_some(map(str, shapes))}. "
+                "`export latents` writes a file for each sample instead"
+            )
         declaration = declared(dataset.info, "fields").get(selector.text, {})
         is_ragged = len(set(shapes)) > 1 or None in (declaration.get("shape") or ())[:1]
         rows = [shapes[kind][0] if is_ragged else 1 for kind in kind_of]
-        dtype, shape = exact_dtype(list(extremes.values())), (sum(rows), *shapes[0][is_ragged:])
+        row_shape = shapes[0][1:] if is_ragged else shapes[0]
+        dtype, shape = exact_dtype(list(extremes.values())), (sum(rows), *row_shape)
         if dtype is None:
             raise UsageError(f"the samples' {selector.text} hold {NO_EXACT_DTYPE}, so they cannot be one matrix")
         file.write(npy_header(dtype, shape))
@@ -122,6 +135,7 @@ def export_matrix(shards: Addresses, output: Path, selector: Selector) -> str:
 
 
 def _each(dataset: Dataset, read: Callable[[Sample], _Value]) -> Iterator[tuple[str, _Value]]:
+    """Yield each sample's key with what `read` makes of it. An error names the shard and the key."""
     for sample, location in read_samples(dataset, "export"):
         with error_context(f"{location}: key {sample.key}"):
             value = read(sample)
@@ -147,7 +161,7 @@ def _latents(selector: Selector, sample: Sample) -> np.ndarray:
 
 
 def _extremes(array: np.ndarray, so_far: np.ndarray | None) -> np.ndarray:
-    """The lowest and highest integer, which decide the dtypes that can hold them all. Empty for other numbers."""
+    """Track the lowest and highest integer, which decide the dtypes that can hold them all. Floats add nothing."""
     so_far = np.empty(0, array.dtype) if so_far is None else so_far
     if array.dtype.kind not in "iu" or not array.size:
         return so_far
@@ -161,11 +175,13 @@ def _meta(sample: Sample) -> dict[str, Any]:
 
 
 def _file_name(id: str) -> str:
-    """The id as it is, except for what would make it a path or a hidden file."""
+    """Name a sample's file after its id, escaping only what would make it a path or a hidden file."""
     safe = "".join(
         quote(char, safe="", errors="replace") if char in "/\\" or not char.isprintable() else char for char in id
     )
-    return f"{'%2E' + safe[1:] if safe.startswith('.') else safe}.npy"
+    if safe.startswith("."):
+        safe = "%2E" + safe[1:]
+    return f"{safe}.npy"
 
 
 def _sha256(caption: str) -> str:

@@ -1,4 +1,4 @@
-"""What the commands that pack files share: finding them, and what their names say."""
+"""What the commands that pack files share: listing a folder, and reading extensions and splits from names."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -11,17 +11,19 @@ SPLIT_NAMES = frozenset(["train", "valid", "val", "validation", "test", "eval", 
 
 
 def sample_of_files(key: str, members: Sequence[tuple[str, str]]) -> Sample:
-    """From pairs of field and path. The files are read when the sample is written."""
+    """Make a sample from pairs of field and path. The files are read only when the sample is written."""
     fields, paths = zip(*members, strict=True)
     return Sample.of_sources(key, fields, map(PathSource, paths), list(map(os.path.getsize, paths)))
 
 
 def file_names(source: Path, output: Path) -> Iterator[str]:
-    def refuse(error: OSError) -> None:
+    """Yield the relative path of every file under `source`, except in hidden folders and in the output folder."""
+
+    def raise_error(error: OSError) -> None:
         raise error
 
     own_output = os.path.realpath(output)
-    for parent, folders, names in os.walk(source, onerror=refuse, followlinks=True):
+    for parent, folders, names in os.walk(source, onerror=raise_error, followlinks=True):
         real = Path(os.path.realpath(parent))
         targets = {name: Path(os.path.realpath(real / name)) for name in folders if not name.startswith(".")}
         # A link back to a folder above would pack everything many times over.
@@ -31,12 +33,11 @@ def file_names(source: Path, output: Path) -> Iterator[str]:
 
 
 def extension_of(path: str) -> str:
-    """What follows the last dot of a file's name, or the last but one in a name such as `a.npy.gz`."""
+    """Return what follows the last dot of a file's name. For a name such as `a.npy.gz`, that is `npy.gz`."""
     _, *parts = path.rpartition("/")[2].split(".")
     return ".".join(parts[-2:] if path.lower().endswith(".gz") else parts[-1:])
 
 
-def without_dots(path: str) -> str:
-    """As a key, which every reader ends at the first dot of a file's name. Dots in its folders can stay."""
-    folder, slash, name = path.rpartition("/")
-    return folder + slash + name.replace(".", "-")
+def folder_name(folder: Path) -> str:
+    """Return a folder's own name, also when the user gave it as `.` or `..`."""
+    return os.path.basename(os.path.abspath(folder))

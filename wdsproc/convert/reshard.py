@@ -19,7 +19,7 @@ _MOST_WAITING = 2000
 def reshard(
     shards: Addresses, output: Path, limits: ShardLimits, seed: int | None = None, scratch: Path | None = None
 ) -> Info:
-    """With a seed, every order of the samples is equally likely."""
+    """Copy every sample into new shards. With a seed they are shuffled, and every order is equally likely."""
     dataset = open_dataset(shards)
     steps = declared(dataset.info, "steps")
     with new_dataset(output, limits) as writer:
@@ -36,7 +36,10 @@ def reshard(
 
 
 def _write_keeping_keys_apart(samples: Iterable[Sample], writer: DatasetWriter) -> None:
-    """A key that the shard already has waits for the next shard. Ending the shard there would leave it tiny."""
+    """Write the samples, but defer one whose key is already in the open shard to the next shard.
+
+    The writer itself would end the shard at each repeat, which after a shuffle would leave many tiny shards.
+    """
     waiting: list[Sample] = []
 
     def start_next_shard() -> None:

@@ -1,4 +1,4 @@
-"""A full shuffle of more samples than fit in memory: deal them into random piles on disk, then shuffle each pile."""
+"""Shuffle more samples than fit in memory: scatter them over random files on disk, then shuffle each file."""
 
 import json
 import tempfile
@@ -12,26 +12,27 @@ import numpy as np
 from wdsproc.format.samples.sample import Sample
 from wdsproc.format.storage.byte_sources import CHUNK, FileSource, read_exactly
 
-_PILES = 128
+_BUCKETS = 128
 _LENGTH_BYTES = 8
 
 
 def shuffled(samples: Iterable[Sample], seed: int, scratch: Path) -> Iterator[Sample]:
     random = np.random.default_rng(seed)
     with tempfile.TemporaryDirectory(dir=scratch, prefix=".shuffle-") as folder:
-        piles = [Path(folder, str(number)) for number in range(_PILES)]
+        buckets = [Path(folder, str(number)) for number in range(_BUCKETS)]
         with ExitStack() as stack:
-            files = [stack.enter_context(pile.open("wb")) for pile in piles]
+            files = [stack.enter_context(bucket.open("wb")) for bucket in buckets]
             for sample in samples:
-                files[random.integers(_PILES)].writelines(_serialised(sample))
-        for pile in piles:
-            source = FileSource(pile)
-            pile.unlink()  # Its space is free once its last sample has been written.
+                files[random.integers(_BUCKETS)].writelines(_serialised(sample))
+        for bucket in buckets:
+            source = FileSource(bucket)
+            bucket.unlink()  # The open file stays readable, and its space is freed after its last sample.
             for start in random.permutation(_starts(source)).tolist():
                 yield _sample_at(source, start)[0]
 
 
 def _serialised(sample: Sample) -> Iterator[bytes]:
+    """Yield a sample's bytes in a bucket: the length of a JSON header, that header, and the members."""
     description = json.dumps([sample.key, sample.fields, sample.sizes]).encode()
     yield len(description).to_bytes(_LENGTH_BYTES) + description
     for source, offset, size in zip(sample.sources, sample.offsets, sample.sizes, strict=True):
@@ -40,7 +41,7 @@ def _serialised(sample: Sample) -> Iterator[bytes]:
 
 
 def _sample_at(source: FileSource, start: int) -> tuple[Sample, int]:
-    """The sample, and where the next one starts."""
+    """Read the sample at this offset, and return it with the offset of the next one."""
     length = int.from_bytes(read_exactly(source, start, _LENGTH_BYTES))
     key, fields, sizes = json.loads(read_exactly(source, start + _LENGTH_BYTES, length))
     *offsets, end = np.cumsum([start + _LENGTH_BYTES + length, *sizes]).tolist()

@@ -35,11 +35,13 @@ class ShardLimits:
 
 
 class DatasetWriter:
+    """Writes samples into numbered shards, each of which appears whole or not at all. `new_dataset` makes one."""
+
     def __init__(self, store: OutputFolder, limits: ShardLimits, files: ExitStack) -> None:
         self._store, self._limits, self._files = store, limits, files
         self._shards: list[dict[str, Any]] = []
         self._open: tuple[PendingFile, TarWriter] | None = None
-        self._early_sync: EarlySync  # Of the open shard.
+        self._early_sync: EarlySync  # It belongs to the open shard.
 
     @property
     def temporary_folder(self) -> Path:
@@ -89,7 +91,7 @@ class DatasetWriter:
 
 @dataclass
 class PackReport:
-    """A packed folder, and what was amiss in its sources."""
+    """What a `pack` command wrote to one folder, and the problems that it found in its sources."""
 
     folder: Path
     problems: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # By kind.
@@ -98,7 +100,7 @@ class PackReport:
     skipped: dict[str, int] = field(default_factory=dict)  # Files that are no part of a sample, by kind.
 
     def count_fields(self, layouts: Counter[tuple[str, ...]]) -> None:
-        """A field that only some samples have is shown with their number."""
+        """List the fields, given how many samples have each set of them. One that some samples lack gets its count."""
         counts = Counter[str]()
         for fields, n_samples in layouts.items():
             counts.update(dict.fromkeys(group_fields(fields), n_samples))
@@ -115,19 +117,22 @@ class PackReport:
             lines.append(f"  classes: {len(classes):,} ({name_some(map(str, classes))})")
         lines += (f"  skipped {kind}: {number:,}" for kind, number in self.skipped.items())
         lines += (f"  {kind}: {len(found):,} ({name_some(found, 3)})" for kind, found in self.problems.items())
-        return "\n".join(lines + ["  All are listed under pack_report in dataset_info.json."] * bool(self.problems))
+        if self.problems:
+            lines.append("  All are listed under pack_report in dataset_info.json.")
+        return "\n".join(lines)
 
 
 def require_writable(folder: Path) -> None:
     """The folder must be new, empty, or what an interrupted writer left."""
     info = read_info(folder) if folder.is_dir() else {}
-    if not (is_unfinished(info) and DEDUP_KEY not in info and OutputFolder(folder).read_state() is None):
+    is_interrupted_writer = is_unfinished(info) and DEDUP_KEY not in info and OutputFolder(folder).read_state() is None
+    if not is_interrupted_writer:
         OutputFolder(folder).require_empty()
 
 
 @contextmanager
 def new_dataset(folder: Path, limits: ShardLimits) -> Iterator[DatasetWriter]:
-    """The dataset is unfinished until the writer's `finish`."""
+    """Lock a folder and give a writer for it. The dataset is marked unfinished until the writer's `finish`."""
     store = OutputFolder(folder)
     require_writable(folder)
     with store.lock(), ExitStack() as files:

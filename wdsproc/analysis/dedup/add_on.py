@@ -1,4 +1,4 @@
-"""Write the survivors as an add-on. A shard's bytes depend on nothing but its survivors' keys."""
+"""Write the kept samples as an add-on dataset. A shard's bytes depend only on the keys that it keeps."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from wdsproc.analysis.dedup.roster import ReadShard, Roster
+from wdsproc.analysis.dedup.catalog import ReadShard, SampleCatalog
 from wdsproc.format.dataset.duplicates import MARKER, Duplicate, write_duplicates
 from wdsproc.format.dataset.info import (
     DEDUP_KEY,
@@ -26,7 +26,7 @@ from wdsproc.terminal import Progress
 
 
 def replaceable_stems(folder: Path) -> set[str]:
-    """Those that an earlier `dedup` may have written here. A folder that holds anything else is refused."""
+    """Return the stems of the shards that an earlier `dedup` may have written here. Refuse any other content."""
     store = OutputFolder(folder)
     earlier = declared(read_info(folder), DEDUP_KEY)
     if not earlier:
@@ -39,13 +39,16 @@ def replaceable_stems(folder: Path) -> set[str]:
 
 def write_add_on(
     folder: Path,
-    roster: Roster,
+    catalog: SampleCatalog,
     shards: Sequence[ReadShard],
     is_kept: np.ndarray,
     duplicates: Iterable[Duplicate],
     about: dict[str, Any],
 ) -> Info:
-    """`is_kept` goes by the roster's numbers. `about` is recorded in `dataset_info.json`."""
+    """Write a shard for each input shard that keeps a sample, and return the new `dataset_info.json`.
+
+    `is_kept` has an entry for each sample of the catalog. `about` describes the comparison, and is recorded.
+    """
     store = OutputFolder(folder)
     inputs = {shard.location.stem: shard.digest for shard in shards}
     with store.lock(), Progress("write") as progress:
@@ -55,7 +58,7 @@ def write_add_on(
         store.write_info(unfinished_info() | {DEDUP_KEY: {"inputs": sorted(stale | inputs.keys())}})
         entries, n_samples = [], 0
         for done, shard in enumerate(shards, 1):
-            if keys := [roster.key(number) for number in shard.numbers if is_kept[number]]:
+            if keys := [catalog.key(number) for number in shard.numbers if is_kept[number]]:
                 entries.append(_write_shard(store, shard, keys))
                 stale.discard(shard.location.stem)
             n_samples += len(shard.numbers)

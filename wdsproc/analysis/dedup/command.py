@@ -12,7 +12,7 @@ import numpy as np
 
 from wdsproc.analysis.dedup import near
 from wdsproc.analysis.dedup.add_on import replaceable_stems, write_add_on
-from wdsproc.analysis.dedup.roster import Roster
+from wdsproc.analysis.dedup.catalog import SampleCatalog
 from wdsproc.analysis.dedup.values import Embeddings, Hashes
 from wdsproc.errors import UsageError, require_extra
 from wdsproc.format.dataset.dataset import Dataset, open_dataset
@@ -25,7 +25,7 @@ from wdsproc.steps.origins import require_same_model
 from wdsproc.terminal import count, warn
 
 Method = Literal["auto", "exact", "clusters"]
-MOST_EXACT_PAIRS = 5 * 10**9  # Those of 100,000 samples.
+MOST_EXACT_PAIRS = 5 * 10**9  # This is about the number of pairs among 100,000 samples.
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,8 @@ class DedupOptions:
 
 @dataclass
 class Deduplicated:
+    """The outcome of `dedup`. As a string, it is the summary that the command prints."""
+
     folder: Path
     info: Info
 
@@ -63,7 +65,10 @@ class Deduplicated:
 
 
 def dedup(shards: Addresses, output: Path, selector: Selector, options: DedupOptions) -> Deduplicated:
-    """The samples of `against` count as coming before all others, so one rule serves for both."""
+    """Compare the samples, and write those that repeat no earlier one to `output`.
+
+    The samples of `against` are read first. They thus count as earlier than all others, and need no rule of their own.
+    """
     _check_options(selector, options)
     dataset = open_dataset(shards)
     against = open_dataset(list(options.against)) if options.against else None
@@ -72,16 +77,17 @@ def dedup(shards: Addresses, output: Path, selector: Selector, options: DedupOpt
     replaceable_stems(output)  # A wrong folder is refused before the long work.
     if options.scratch:
         options.scratch.mkdir(parents=True, exist_ok=True)
-    roster = Roster(options.scratch)
+    catalog = SampleCatalog(options.scratch)
     with tempfile.TemporaryFile(dir=options.scratch) as file:
         values: Hashes | Embeddings = Hashes(selector)
         if options.threshold is not None:
             values = Embeddings(selector, _is_recorded_embedding(datasets, selector), file)
-            _choose_method(options.method, 0, dataset.info.get("n_samples", 0))  # A lack of faiss also shows early.
-        if against and (unusable := roster.read(against, "--against", values.add)).count:
+            # If faiss is needed and missing, say so before the long read.
+            _choose_method(options.method, 0, dataset.info.get("n_samples", 0))
+        if against and (unusable := catalog.read(against, "--against", values.add)).count:
             warn(f"warning: of --against, {unusable}")
-        n_fixed, n_fixed_shards = len(roster.number_of_row), len(roster.shards)
-        if (unusable := roster.read(dataset, "the dataset", values.add)).count:
+        n_against, n_against_shards = len(catalog.number_of_row), len(catalog.shards)
+        if (unusable := catalog.read(dataset, "the dataset", values.add)).count:
             warn(f"warning: kept {count(unusable.count, 'sample')} without comparing. The first: {unusable.first}")
         vectors = values.matrix() if isinstance(values, Embeddings) else None
 
@@ -89,44 +95,46 @@ def dedup(shards: Addresses, output: Path, selector: Selector, options: DedupOpt
         method, firsts = "bytes", values.first_rows()
     else:
         assert vectors is not None and options.threshold is not None
-        method = _choose_method(options.method, n_fixed, len(vectors) - n_fixed)
+        method = _choose_method(options.method, n_against, len(vectors) - n_against)
         groups = near.clusters_of(vectors) if method == "clusters" else [np.arange(len(vectors))]
-        firsts = near.first_matches(vectors, groups, options.threshold, n_fixed)
+        firsts = near.first_matches(vectors, groups, options.threshold, n_against)
     removed = np.flatnonzero(firsts != np.arange(len(firsts)))
-    removed = removed[removed >= n_fixed]
-    is_kept = np.ones(len(roster), bool)
-    is_kept[np.asarray(roster.number_of_row)[removed]] = False
+    removed = removed[removed >= n_against]
+    is_kept = np.ones(len(catalog), bool)
+    is_kept[np.asarray(catalog.number_of_row)[removed]] = False
     about = {
         "from": selector.text,
         "threshold": options.threshold,
         "method": method,
         "against": sorted({shard.place for shard in against.shards}) if against else [],
-        "n_against": int((firsts[removed] < n_fixed).sum()),
+        "n_against": int((firsts[removed] < n_against).sum()),
         "n_not_compared": unusable.count,
     }
-    duplicates = _duplicates(roster, removed, firsts, n_fixed, vectors)
+    duplicates = _duplicates(catalog, removed, firsts, n_against, vectors)
     return Deduplicated(
-        output, write_add_on(output, roster, roster.shards[n_fixed_shards:], is_kept, duplicates, about)
+        output, write_add_on(output, catalog, catalog.shards[n_against_shards:], is_kept, duplicates, about)
     )
 
 
 def _duplicates(
-    roster: Roster, removed: np.ndarray, firsts: np.ndarray, n_fixed: int, vectors: np.ndarray | None
+    catalog: SampleCatalog, removed: np.ndarray, firsts: np.ndarray, n_against: int, vectors: np.ndarray | None
 ) -> Iterator[Duplicate]:
+    """Describe each removed row, together with the first row that it repeats."""
     for row, first in zip(removed, firsts[removed], strict=True):
-        number, original = roster.number_of_row[row], roster.number_of_row[first]
-        location = roster.location(original)
+        number, original = catalog.number_of_row[row], catalog.number_of_row[first]
+        location = catalog.location(original)
         yield Duplicate(
-            shard=roster.location(number).stem,
-            key=roster.key(number),
-            repeats_shard=str(location) if first < n_fixed else location.stem,
-            repeats_key=roster.key(original),
+            shard=catalog.location(number).stem,
+            key=catalog.key(number),
+            repeats_shard=str(location) if first < n_against else location.stem,
+            repeats_key=catalog.key(original),
             cosine=None if vectors is None else float(near.cosines(vectors[row], vectors[first])),
         )
 
 
-def _choose_method(asked: Method, n_fixed: int, n_rows: int) -> str:
-    is_small = n_rows * n_fixed + n_rows * (n_rows - 1) // 2 <= MOST_EXACT_PAIRS
+def _choose_method(asked: Method, n_against: int, n_rows: int) -> str:
+    """Decide between "exact" and "clusters", and check that faiss is there for the latter."""
+    is_small = n_rows * n_against + n_rows * (n_rows - 1) // 2 <= MOST_EXACT_PAIRS
     if asked == "exact" or (asked == "auto" and is_small):
         return "exact"
     try:
@@ -154,13 +162,15 @@ def _check_shards(dataset: Dataset, against: Dataset | None, output: Path) -> No
         )
     others = against.shards if against else []
     if shared := {shard.address for shard in dataset.shards}.intersection(shard.address for shard in others):
-        raise UsageError(f"{min(shared)} is also in --against, so each of its samples would repeat itself")
+        raise UsageError(
+            f"{min(shared)} is also in --against, so each of its samples would repeat itself. Leave it out there"
+        )
     if any(shard.folder == os.path.realpath(output) for shard in [*dataset.shards, *others] if not shard.is_pipe):
         raise UsageError(f"the output {output} is also an input. Name another folder")
 
 
 def _is_recorded_embedding(datasets: Sequence[Dataset], selector: Selector) -> bool:
-    """Whether a step is known to have written embeddings there. Fields of different models are refused."""
+    """Tell whether the datasets record the field as an embedding. Refuse fields that different models wrote."""
     makers = {
         folder: next(iter(steps_selected(info, selector)), None)
         for dataset in datasets
@@ -177,5 +187,8 @@ def _is_recorded_embedding(datasets: Sequence[Dataset], selector: Selector) -> b
             ) from None
     kind = contents_of(first).kind
     if kind not in ("embedding", "unknown"):
-        raise UsageError(f"--threshold compares embeddings, and {selector.text} holds another kind of value: {kind}")
+        raise UsageError(
+            f"--threshold compares embeddings, and {selector.text} holds another kind of value: {kind}. "
+            "Leave out --threshold to compare its bytes"
+        )
     return kind == "embedding"

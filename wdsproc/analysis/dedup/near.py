@@ -14,20 +14,20 @@ from wdsproc.terminal import Progress
 
 _BLOCK = 1024  # Rows on each side of one matrix product.
 _DECIMALS = 6  # Cosines are rounded, so that a vector's cosine with its copy is exactly 1.
-_CLUSTERS_PER_ROW = 5  # With only one, a border between clusters would part a third of all close pairs.
+_CLUSTERS_PER_ROW = 5  # With only one, a third of all close pairs would lie in different clusters.
 _TRAINING_ROWS_PER_CLUSTER, _ITERATIONS = 40, 10
 
 
-def first_matches(vectors: np.ndarray, groups: Sequence[np.ndarray], threshold: float, n_fixed: int) -> np.ndarray:
+def first_matches(vectors: np.ndarray, groups: Sequence[np.ndarray], threshold: float, n_against: int) -> np.ndarray:
     """For each row, the first row in any of its groups that is close to it, which may be the row itself.
 
-    A group lists its rows in rising order. The first `n_fixed` rows are only compared with, and match themselves.
+    A group lists its rows in rising order. The first `n_against` rows are never removed, so they match themselves.
     """
     firsts = np.arange(len(vectors))
     total, done = sum(len(rows) ** 2 for rows in groups), 0
     with Progress("compare", "pair") as progress:
         for rows in groups:
-            for start in range(int(np.searchsorted(rows, n_fixed)), len(rows), _BLOCK):
+            for start in range(int(np.searchsorted(rows, n_against)), len(rows), _BLOCK):
                 end = min(start + _BLOCK, len(rows))
                 _match_block(vectors, rows[start:end], rows[:end], threshold, firsts)
                 done += end**2 - start**2
@@ -38,7 +38,7 @@ def first_matches(vectors: np.ndarray, groups: Sequence[np.ndarray], threshold: 
 def _match_block(
     vectors: np.ndarray, rows: np.ndarray, others: np.ndarray, threshold: float, firsts: np.ndarray
 ) -> None:
-    """Lower `firsts` for these rows.
+    """Update `firsts` for each of `rows` that is close to an earlier row among `others`.
 
     The last bits of a matrix product depend on the number of threads. So the product only proposes pairs, with a
     margin that covers its rounding, and `cosines` decides.
@@ -66,7 +66,7 @@ def _match_block(
 
 
 def cosines(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """Of unit vectors, pair by pair."""
+    """Compute the cosines of unit vectors, pair by pair, in float64."""
     found: np.ndarray = np.multiply(left, right, dtype=np.float64).sum(axis=-1).round(_DECIMALS)
     return found
 
@@ -74,7 +74,7 @@ def cosines(left: np.ndarray, right: np.ndarray) -> np.ndarray:
 def clusters_of(vectors: np.ndarray) -> list[np.ndarray]:
     """The rows in each k-means cluster. A row is in several: those whose centres are nearest to it.
 
-    faiss is given one thread for each call, on blocks of a fixed size, so that the cores change no result.
+    faiss is given one thread for each call, on blocks of a fixed size, so that the number of cores changes no result.
     """
     import faiss
 

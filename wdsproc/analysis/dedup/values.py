@@ -51,7 +51,7 @@ class Hashes:
 
 
 def _as_plain_value(value: object) -> object:
-    """For what JSON cannot hold, such as an array inside an `.npz`."""
+    """Describe a value that JSON cannot hold, such as an array inside an `.npz`, by its dtype, shape and hash."""
     if isinstance(value, bytes):
         value = np.frombuffer(value, np.uint8)
     if not isinstance(value, np.ndarray | np.generic):
@@ -60,7 +60,10 @@ def _as_plain_value(value: object) -> object:
 
 
 class Embeddings:
-    """A float32 unit vector for each sample that was added. They wait in `file`, so memory need not hold them."""
+    """A float32 unit vector for each sample that was added. They are kept in `file`, and not in memory.
+
+    With `may_average`, a sample that has several vectors, such as a video's frames, counts as their mean.
+    """
 
     def __init__(self, selector: Selector, may_average: bool, file: IO[bytes]) -> None:
         self._selector, self._may_average, self._file = selector, may_average, file
@@ -93,7 +96,8 @@ class Embeddings:
         is_vector = value.size == width
         if width == 1 or not (is_vector or self._may_average):
             raise UsageError(
-                f"{self._selector.text} has the shape {value.shape}, and --threshold needs one vector for each sample"
+                f"{self._selector.text} has the shape {value.shape}, and --threshold needs one vector for each sample. "
+                "Give --from a field of embeddings"
             )
         if is_vector:
             return value.reshape(width).astype(np.float64)

@@ -10,15 +10,15 @@ from wdsproc.errors import UsageError
 @dataclass
 class Labels:
     classes: list[str]  # All splits share these, so a number means the same in each.
-    splits: dict[str, dict[str, int]]  # By split and key, the class's number. The only split may be "".
+    splits: dict[str, dict[str, int]]  # Each key's class number, by split. Without splits, the split is "".
     outside: list[str]  # The files that lie in no class folder.
 
 
 def find_labels(listing: Listing) -> Labels:
-    """The layout is `[<split>/]<class>/.../<file>`."""
+    """Find each sample's split and class in the layout `[<split>/]<class>/.../<file>`."""
     has_splits = _has_splits(listing)
     depth = 2 if has_splits else 1
-    names: dict[str, tuple[str, str]] = {}  # By key: split and class.
+    names: dict[str, tuple[str, str]] = {}  # The split and the class of each key.
     outside: list[str] = []
     for key, found in listing.members.items():
         *folders, _ = key.split("/")
@@ -38,7 +38,10 @@ def find_labels(listing: Listing) -> Labels:
 
 
 def _has_splits(listing: Listing) -> bool:
-    """A folder called `train` that holds only files is a class, as in CIFAR-100, unless all others are splits."""
+    """Tell whether the top folders are splits.
+
+    A folder called `train` that holds only files is a class, as in CIFAR-100, unless all the others are splits too.
+    """
     tops = {key.partition("/")[0] for key in listing.members if "/" in key}
     others = {top for top in tops if top.lower() not in SPLIT_NAMES}
     nested = {key.partition("/")[0] for key in listing.members if key.count("/") > 1}

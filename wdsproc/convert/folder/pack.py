@@ -17,11 +17,14 @@ from wdsproc.terminal import Progress
 def pack_folder(
     sources: Sequence[Path], output: Path, limits: ShardLimits, has_labels: bool = False, last_dot: bool = False
 ) -> Iterator[PackReport]:
-    """There is one report, unless the class folders lie in splits."""
+    """Write a dataset and yield its report, or one for each split if the class folders lie in splits."""
     listing = Listing.of(sources, output, last_dot)
     metadata = take_metadata(listing)
     if not listing.members:
-        raise UsageError(f"no files to pack in {name_some(map(str, sources))}")
+        raise UsageError(
+            f"no files to pack in {name_some(map(str, sources))}. "
+            "Hidden files and files without an extension do not count"
+        )
     check_lone_tables(listing)
     listing.check_names()
     metadata_field = _free_field(listing) if metadata.is_found else ""
@@ -47,7 +50,8 @@ def pack_folder(
                 elif metadata.is_found:
                     report.problems["samples without a row of metadata"].append(key)
                 files = sorted(listing.members[key], key=lambda member: numeric_order(member[0]))
-                writer.add(sample := sample_of_files(key, files) + Sample.from_bytes(key, added))
+                sample = sample_of_files(key, files) + Sample.from_bytes(key, added)
+                writer.add(sample)
                 layouts[sample.fields] += 1
                 progress.update(done / len(keys), done)
             info = listing.inherited | ({"classes": labels.classes} if labels else {})
@@ -60,8 +64,10 @@ def pack_folder(
 
 
 def _free_field(listing: Listing) -> str:
-    """For the metadata. Samples' own files keep their names."""
+    """Choose a field for the rows of metadata that none of the samples' own files has."""
     taken = {field.lower() for found in listing.members.values() for field, _ in found}
     if {"json", "metadata.json"} <= taken:
-        raise UsageError("the metadata needs the field json or metadata.json, and samples have files of both names")
+        raise UsageError(
+            "the metadata needs the field json or metadata.json, and samples have files of both names. Rename one kind"
+        )
     return "metadata.json" if "json" in taken else "json"

@@ -1,4 +1,4 @@
-"""Tables among loose files: a metadata file goes to its samples, and any other is a case for `pack table`."""
+"""Tables among loose files. A metadata file's rows go to their samples, and other tables get a warning."""
 
 import os
 import posixpath
@@ -21,6 +21,8 @@ _HUB_NAME = re.compile(r"-[0-9]{5}-of-[0-9]{5}[^/]*\.parquet$")
 
 @dataclass
 class Metadata:
+    """The rows of all metadata files, and those rows whose file was not found."""
+
     rows: dict[str, bytes] = field(default_factory=dict)  # As JSON, by key.
     without_file: list[str] = field(default_factory=list)
     is_found: bool = False
@@ -43,14 +45,14 @@ def take_metadata(listing: Listing) -> Metadata:
 
 
 def _metadata_table(path: Path) -> Table | None:
-    """Other datasets also have files of this name. Those are packed like any file."""
+    """Open a table called `metadata`. Return None if it has no column `file_name`: it is then packed like any file."""
     try:
         table = open_table([path], text_columns=[_FILE_COLUMN])
     except UsageError as error:
         with path.open("rb") as file:
             if _FILE_COLUMN.encode() in file.read(_HEAD_BYTES):
                 raise
-        warn(f"warning: passing over the metadata: {error}")
+        warn(f"warning: passing over the metadata, which is packed like any other file: {error}")
         return None
     if _FILE_COLUMN not in table.columns.get(path, []):
         return None
@@ -69,11 +71,11 @@ def _read_rows(table: Table, folder: str, listing: Listing, metadata: Metadata) 
         written = row.cells.get(_FILE_COLUMN)
         key = _key_of_file(folder, written, listing) if isinstance(written, str) else None
         if key is None:
-            metadata.without_file.append(f"{written or 'nothing'} in {row.place}")
+            metadata.without_file.append(f"{written or 'nothing'} in {row}")
         elif key in metadata.rows:
-            cure = "" if listing.last_dot else "If a dot belongs to its name, give --last-dot. "
+            advice = "" if listing.last_dot else "If a dot belongs to its name, give --last-dot. "
             raise UsageError(
-                f"{row.place} names {written}, whose sample '{key}' already has a row. {cure}For a sample from "
+                f"{row} names {written}, whose sample '{key}' already has a row. {advice}For a sample from "
                 f"each row, use: wdsproc pack table {row.path} OUT --files {_FILE_COLUMN}"
             )
         else:
@@ -81,6 +83,7 @@ def _read_rows(table: Table, folder: str, listing: Listing, metadata: Metadata) 
 
 
 def _key_of_file(folder: str, written: str, listing: Listing) -> str | None:
+    """Return the key of the file that a row names, or None if there is no such file."""
     name = posixpath.normpath(posixpath.join(folder, written.strip().replace("\\", "/")))
     if skip_reason(name):
         return None
@@ -89,7 +92,7 @@ def _key_of_file(folder: str, written: str, listing: Listing) -> str | None:
 
 
 def check_lone_tables(listing: Listing) -> None:
-    """A table beside other files of its stem is a part of their sample. One by itself may hold the samples."""
+    """Warn of a table that would be a sample by itself, because its rows are probably the samples."""
     tables = [paths[0][1] for paths in listing.members.values() if all(format_of(path) for _, path in paths)]
     if not tables:
         return

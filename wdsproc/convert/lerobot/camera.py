@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 
 class Camera:
+    """Reads one camera's frames. It keeps its file open, so that the next episode goes on where this one ended."""
+
     def __init__(self, tolerance: float, quality: int, is_depth: bool) -> None:
         self._tolerance, self._quality, self._is_depth = tolerance, quality, is_depth
         self._path: Path | None = None
@@ -26,22 +28,25 @@ class Camera:
         self._time, self._damage = 0.0, ""
 
     def pictures(self, span: VideoSpan, timestamps: np.ndarray) -> tuple[Pictures, str]:
-        """A picture for each timestamp, or None where the video has no frame then; and the first such reason."""
+        """Return an encoded picture for each timestamp, and the reason for the first missing one, or "".
+
+        A picture is None where the video has no frame at its time.
+        """
         pictures: list[bytes | None] = [None] * len(timestamps)
         extension = "jpg"
         if not span.path.is_file():
             return Pictures(extension, pictures), f"{span.path} is missing"
-        if self._damage:  # This episode may begin after it.
+        if self._damage:  # Open the file again, because this episode may begin after the damaged part.
             self._path = None
         problem = ""
         # Late in an episode, a float32 timestamp is itself coarser than the tolerance.
-        slack = self._tolerance + np.spacing(timestamps).astype(np.float64) / 2
+        tolerances = self._tolerance + np.spacing(timestamps).astype(np.float64) / 2
         for row in np.argsort(timestamps, kind="stable").tolist():
             time = span.start + float(timestamps[row])
             frame = self._nearest(span, time) if np.isfinite(time) else None
-            if frame is None or not span.start - slack[row] <= frame.time < span.end - self._tolerance:
+            if frame is None or not span.start - tolerances[row] <= frame.time < span.end - self._tolerance:
                 problem = problem or self._damage or f"its part of {span.path} has no frame at {time:.4f} s"
-            elif (gap := abs(frame.time - time)) > slack[row]:
+            elif (gap := abs(frame.time - time)) > tolerances[row]:
                 hint = "the video is short" if len(self._around) == 1 else "see --tolerance"
                 problem = problem or self._damage or f"{time:.4f} s is {gap:.4f} s from a frame of {span.path}: {hint}"
             elif self._is_depth or is_deep_grey(frame):
@@ -72,7 +77,7 @@ class Camera:
     def _decode(self, path: Path, start: float) -> Generator["VideoFrame"]:
         try:
             with path.open("rb") as file:
-                # A second early, because a file's index is by decoding time.
+                # Seek a second early, because a file's index goes by decoding time and not by display time.
                 yield from (frame for frame in video_frames(file, max(0.0, start - 1)) if frame.time is not None)
         except SampleError as error:
             self._damage = f"{path}: {error}"

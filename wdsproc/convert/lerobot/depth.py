@@ -1,4 +1,4 @@
-"""LeRobot's depth cameras. Their values are measurements, so every one is kept, with what makes it a distance."""
+"""LeRobot's depth cameras. Their values are measurements, so they are stored losslessly, with their units."""
 
 import io
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from wdsproc.format.samples.video_files import to_rgb
 if TYPE_CHECKING:
     from av import VideoFrame
 
-# A video holds codes. These say which distances they stand for, under LeRobot's names and with its defaults.
+# A depth video holds quantised codes. These parameters map them to distances, with LeRobot's names and defaults.
 _QUANTISATION = {"depth_min": 0.01, "depth_max": 10.0, "shift": 3.5, "use_log": True}
 _TOP_CODE = 4095
 
@@ -36,7 +36,7 @@ def is_deep_grey(frame: "VideoFrame") -> bool:
 
 
 def lossless_png(frame: "VideoFrame") -> bytes:
-    """16-bit grey with the stored values of a deeper frame's first plane, and RGB for any other frame."""
+    """Encode a frame as PNG. Above 8 bits, its first plane becomes 16-bit grey. Any other frame becomes RGB."""
     if frame.format.components[0].bits > 8 and not frame.format.is_rgb:
         plane, dtype = frame.planes[0], ">u2" if frame.format.is_big_endian else "<u2"
         rows = np.frombuffer(memoryview(plane), dtype).reshape(-1, plane.line_size // 2)

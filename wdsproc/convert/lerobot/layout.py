@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from wdsproc.convert.files import folder_name
 from wdsproc.convert.lerobot.depth import describe_depth
 from wdsproc.convert.lerobot.tables import read_table
 from wdsproc.errors import UsageError
@@ -36,6 +37,8 @@ Statistics = dict[str, dict[str, Any]]  # By feature.
 
 @dataclass(frozen=True)
 class VideoSpan:
+    """The part of a video file that shows one episode, in seconds."""
+
     path: Path
     start: float = 0.0
     end: float = inf
@@ -50,14 +53,19 @@ class Episode:
 
 
 class LeRobotSource:
+    """The metadata of one LeRobot dataset. Opening it reads no frames."""
+
     def __init__(self, folder: Path) -> None:
         if not (folder / "meta/info.json").is_file():
-            raise UsageError(f"{folder} is not a LeRobot dataset: it has no meta/info.json")
-        self.folder, self.name = folder, os.path.basename(os.path.abspath(folder))
+            raise UsageError(f"{folder} is not a LeRobot dataset: it has no meta/info.json. Name the folder above meta")
+        self.folder, self.name = folder, folder_name(folder)
         self.info = read_json_object(folder / "meta/info.json")
         version = str(self.info.get("codebase_version"))
         if version not in ("v2.0", "v2.1", "v3.0"):
-            raise UsageError(f"{folder} is in LeRobot's format {version}, and wdsproc reads v2.0, v2.1 and v3.0")
+            raise UsageError(
+                f"{folder} is in LeRobot's format {version}, and wdsproc reads v2.0, v2.1 and v3.0. "
+                "Convert it with LeRobot's own scripts"
+            )
         self._generation = version[:2]
         with self._reading("meta/info.json"):
             self.fps: float = self.info["fps"]
@@ -76,6 +84,7 @@ class LeRobotSource:
             self.tasks = {row["task_index"]: str(row["task" if "task" in row else "__index_level_0__"]) for row in rows}
 
     def statistics(self) -> Statistics:
+        """Return the dataset's own statistics, which v2.1 keeps for each episode. They are empty if it has none."""
         with self._reading("the statistics in meta"):
             if (self.folder / "meta/stats.json").is_file():
                 return {name: dict(it) for name, it in read_json_object(self.folder / "meta/stats.json").items()}
@@ -86,9 +95,9 @@ class LeRobotSource:
             return merge_statistics([row["stats"] for row in rows], [lengths[row["episode_index"]] for row in rows])
 
     def inside(self, relative: str) -> Path:
-        """A path that the dataset names. It is data, so it must not lead elsewhere."""
+        """Resolve a path that the dataset names. Such a path is untrusted, so it must stay inside the folder."""
         if os.path.isabs(relative) or ".." in Path(relative).parts:
-            raise UsageError(f"{self.folder} names the file {relative}, which lies outside it")
+            raise UsageError(f"{self.folder} names the file {relative}, which lies outside it. Correct that path")
         return self.folder / relative
 
     def _episode(self, row: Mapping[str, Any]) -> Episode:
@@ -109,7 +118,7 @@ class LeRobotSource:
         return Episode(number, row.get("length"), data, videos)
 
     def _path(self, template: str, **place: Any) -> Path:
-        """Some datasets declare a wrong template, and keep their files where the standard one says."""
+        """Fill in a path template. Some datasets declare a wrong one, and keep their files at the standard place."""
         standard = self.inside(_STANDARD_PATHS[self._generation][template].format(**place))
         try:
             declared = self.inside(self.info[template].format(**place))
@@ -126,15 +135,18 @@ class LeRobotSource:
 
     @contextmanager
     def _reading(self, what: str) -> Iterator[None]:
+        """Report malformed metadata as a usage error that names `what`."""
         try:
             yield
         except (LookupError, ValueError, TypeError, AttributeError) as error:
             problem = f"{error} is missing" if isinstance(error, KeyError) else error
-            raise UsageError(f"{self.folder}: {what} cannot be read: {problem}") from None
+            raise UsageError(
+                f"{self.folder}: {what} cannot be read: {problem}. Correct it, or download it again"
+            ) from None
 
 
 def merge_statistics(parts: Sequence[Statistics], lengths: Sequence[int]) -> Statistics:
-    """Of the features that all parts have. Quantiles cannot be merged."""
+    """Merge the statistics of the features that all parts have. Quantiles cannot be merged, so they are left out."""
     merged = {}
     for feature in parts[0] if parts else ():
         found = [part.get(feature, {}) for part in parts]

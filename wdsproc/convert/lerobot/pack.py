@@ -2,7 +2,6 @@
 
 import io
 import json
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
+from wdsproc.convert.keys import key_in_source, require_unique_keys
 from wdsproc.convert.lerobot.camera import Camera
 from wdsproc.convert.lerobot.layout import Episode, LeRobotSource, merge_statistics
 from wdsproc.convert.lerobot.samples import (
@@ -30,6 +30,7 @@ from wdsproc.format.samples.sample import Sample
 from wdsproc.terminal import Progress, warn
 
 _ACTION_NAMES = ("action", "actions")
+_LEAVE_OUT = "Download the file again, or leave the episode out with --episodes"
 
 
 @dataclass(frozen=True)
@@ -48,19 +49,24 @@ def pack_lerobot(folders: Sequence[Path], output: Path, limits: ShardLimits, opt
     if len({source.fps for source in sources}) > 1:
         raise UsageError("the sources differ in fps, so their chunks would differ in meaning. Pack them apart")
     depth = _depth_features(sources) if options.video else {}
-    prefixes = [re.sub(r"^_+|\.", "-", source.name) + "-" for source in sources] if sources[1:] else [""]
-    if len(set(prefixes)) < len(prefixes):
-        raise UsageError("two sources have the same name, which their samples' keys would share")
+    prefixes = [""]
+    if len(sources) > 1:  # Every source numbers its episodes from 0, so the keys begin with the source's name.
+        require_unique_keys(
+            lambda: ((key_in_source(source.name, "<episode>"), source.folder) for source in sources),
+            "Two sources have the same name, so rename one folder",
+        )
+        prefixes = [key_in_source(source.name, "") for source in sources]
     report = PackReport(output)
     packers = [_Packer(source, prefix, options, report) for source, prefix in zip(sources, prefixes, strict=True)]
     info = _describe(sources, packers[0].windows) | ({"depth": depth} if depth else {})
-    n_episodes, n_done, n_samples = sum(len(packer.episodes) for packer in packers), 0, 0
+    n_episodes, n_samples = sum(len(packer.episodes) for packer in packers), 0
+    episodes = (samples for packer in packers for samples in packer.by_episode())
     with new_dataset(output, limits) as writer, Progress("pack") as progress:
-        for samples in (samples for packer in packers for samples in packer.by_episode()):
+        for n_done, samples in enumerate(episodes, 1):
             for sample in samples:
                 writer.add(sample)
                 n_samples += 1
-            progress.update((n_done := n_done + 1) / n_episodes, n_samples)
+            progress.update(n_done / n_episodes, n_samples)
         report.finish(writer, info)
     if depth:
         warn(f"{name_some(depth)}: depth is kept exactly. Read it with `as: raw`; dataset_info.json gives its units")
@@ -68,7 +74,10 @@ def pack_lerobot(folders: Sequence[Path], output: Path, limits: ShardLimits, opt
 
 
 class _Packer:
-    """One source. What can be checked without reading its data is checked before anything is written."""
+    """Turns one source into samples.
+
+    Whatever can be checked without reading the data is checked on construction, before anything is written.
+    """
 
     def __init__(self, source: LeRobotSource, prefix: str, options: LeRobotOptions, report: PackReport) -> None:
         self._source, self._prefix, self._options, self._problems = source, prefix, options, report.problems
@@ -108,17 +117,18 @@ class _Packer:
             yield Sample.from_bytes(key if whole else f"{key}-{row:06d}", dict(sorted(members.items())))
 
     def _columns(self, episode: Episode, name: str) -> tuple[dict[str, Any], int]:
+        """Read an episode's columns, without its videos. Return them with the number of frames."""
         source, table = self._source, self._table(episode.data)
         is_shared = source.info["codebase_version"] == "v3.0" and "episode_index" in table.column_names
         columns = episode_columns(table, episode.number if is_shared else None)
         if not (length := len(next(iter(columns.values()), []))):
-            raise UsageError(f"{episode.data} has no rows of episode {episode.number}")
+            raise UsageError(f"{episode.data} has no rows of episode {episode.number}. {_LEAVE_OUT}")
         if episode.length not in (None, length):
             self._problems["episodes of another length than listed"].append(f"{name}: {length}, not {episode.length}")
-        for feature in {"timestamp", *self.windows} - {*columns, *source.cameras}:
-            raise UsageError(f"{episode.data} has no column {feature}")
+        if missing := {"timestamp", *self.windows} - {*columns, *source.cameras}:
+            raise UsageError(f"{episode.data} has no column {min(missing)}. {_LEAVE_OUT}")
         if not (isinstance(columns["timestamp"], np.ndarray) and columns["timestamp"].size == length):
-            raise UsageError(f"{episode.data}: the column timestamp must hold one number for each frame")
+            raise UsageError(f"{episode.data}: the column timestamp must hold one number for each frame. {_LEAVE_OUT}")
         columns["timestamp"] = columns["timestamp"].reshape(-1)
         columns.setdefault("index", np.arange(self._n_frames, self._n_frames + length))
         columns.setdefault("episode_index", np.full(length, episode.number))
@@ -137,7 +147,7 @@ class _Packer:
         return columns, length
 
     def _stored_pictures(self, cells: list[Any], name: str) -> Pictures:
-        """An `image` feature's files, unchanged."""
+        """Collect the files of an `image` feature, without decoding them."""
         rows = []
         for cell in cells:
             data, path = (cell.get("bytes"), cell.get("path")) if isinstance(cell, dict) else (None, None)
@@ -153,6 +163,7 @@ class _Packer:
 
 
 def _windows(source: LeRobotSource, options: LeRobotOptions) -> dict[str, np.ndarray]:
+    """Return the offsets in frames for each feature that is stored as a window. Actions get one by default."""
     if options.whole_episodes:
         if options.horizon or options.delta_timestamps:
             raise UsageError("--horizon and --delta-timestamps make windows around a frame, so not with --unit episode")
@@ -174,10 +185,10 @@ def _windows(source: LeRobotSource, options: LeRobotOptions) -> dict[str, np.nda
 def _chosen_episodes(source: LeRobotSource, wanted: Sequence[int] | None) -> list[Episode]:
     listed = {episode.number: episode for episode in source.episodes}
     if unknown := [str(number) for number in wanted or () if number not in listed]:
-        raise UsageError(f"{source.folder} has no episode {name_some(unknown)}")
+        raise UsageError(f"{source.folder} has no episode {name_some(unknown)}. Leave that out of --episodes")
     episodes = [listed[number] for number in sorted(wanted or listed)]
     if not episodes:
-        raise UsageError(f"{source.folder} lists no episodes")
+        raise UsageError(f"{source.folder} lists no episodes. Check that its folder meta was downloaded whole")
     if missing := dict.fromkeys(str(episode.data) for episode in episodes if not episode.data.is_file()):
         raise UsageError(f"data files are missing: {name_some(missing, 3)}. Download them, or choose --episodes")
     return episodes
@@ -193,9 +204,10 @@ def _depth_features(sources: Sequence[LeRobotSource]) -> dict[str, Any]:
 
 
 def _describe(sources: Sequence[LeRobotSource], windows: Mapping[str, np.ndarray]) -> Info:
+    """Return what `dataset_info.json` records about the sources."""
     first, each = sources[0], [source.statistics() for source in sources]
     lengths = [sum(episode.length or 1 for episode in source.episodes) for source in sources]
-    statistics = merge_statistics(each, lengths) if each[1:] else each[0]
+    statistics = merge_statistics(each, lengths) if len(each) > 1 else each[0]
     return {
         "fps": first.fps,
         "robot_type": first.info.get("robot_type"),

@@ -16,6 +16,8 @@ _OFFSET_TOLERANCE = 1e-4
 
 @dataclass
 class Pictures:
+    """A column of encoded pictures. A frame that has no picture is None."""
+
     extension: str
     rows: Sequence[bytes | None]
 
@@ -25,21 +27,28 @@ Columns = Mapping[str, Any]  # Each an array, `Pictures`, or a list of plain val
 
 
 def frame_offsets(feature: str, seconds: Sequence[float], fps: float) -> np.ndarray:
+    """Convert offsets from seconds to frames. Each must be a whole number of frames."""
     frames = np.array(seconds, np.float64) * fps
-    if len(stray := np.flatnonzero(~(np.abs(frames - frames.round()) / fps <= _OFFSET_TOLERANCE))):
-        raise UsageError(f"--delta-timestamps: {seconds[stray[0]]:g} s for {feature} is not a multiple of 1/{fps:g} s")
+    is_whole = np.abs(frames - frames.round()) / fps <= _OFFSET_TOLERANCE
+    if not is_whole.all():
+        wrong = seconds[int(is_whole.argmin())]
+        raise UsageError(f"--delta-timestamps: {wrong:g} s for {feature} is not a multiple of 1/{fps:g} s")
     return frames.round().astype(np.int64)
 
 
 def frame_samples(
     columns: Columns, length: int, windows: Mapping[str, np.ndarray]
 ) -> Iterator[tuple[Members, dict[str, Any]]]:
-    """Members and meta. A window repeats the episode's first or last frame, and marks where."""
+    """Yield the members and the `meta.json` of each frame.
+
+    Where a window reaches outside the episode, it repeats the first or last frame, and `_is_pad` marks those rows.
+    """
     for row in range(length):
         members: Members = {}
         for name, column in columns.items():
             if name in windows:
-                rows = (wanted := row + windows[name]).clip(0, length - 1)
+                wanted = row + windows[name]
+                rows = wanted.clip(0, length - 1)
                 members |= _members(name, column, rows)
                 members[f"{_field(name)}_is_pad.npy"] = encode_npy(rows != wanted)
             elif name not in _IN_META:
@@ -48,6 +57,7 @@ def frame_samples(
 
 
 def episode_sample(columns: Columns, length: int) -> tuple[Members, dict[str, Any]]:
+    """Return the members and the `meta.json` of a whole episode."""
     members: Members = {}
     meta = _meta(columns, 0) | {"length": length}
     for name, column in columns.items():
@@ -67,13 +77,14 @@ def require_distinct_fields(names: Sequence[str]) -> None:
 
 
 def _members(name: str, column: Any, rows: int | np.ndarray) -> Members:
+    """Encode one row of a column, or several, as members. The column's type decides the extension."""
     field = _field(name)
     if isinstance(column, np.ndarray):
         return {f"{field}.npy": encode_npy(np.asarray(column[rows]))}
     if isinstance(column, Pictures):
         places = {"": rows} if isinstance(rows, int) else {f".{place:04d}": row for place, row in enumerate(rows)}
         found = {f"{field}{place}.{column.extension}": column.rows[row] for place, row in places.items()}
-        # With a gap, the later pictures would be read as earlier ones.
+        # Store all of the pictures or none, because after a gap the later ones would be read as earlier ones.
         return {} if None in found.values() else {name: data for name, data in found.items() if data}
     value = column[rows] if isinstance(rows, int) else [column[row] for row in rows]
     if isinstance(value, bytes):
@@ -88,5 +99,5 @@ def _meta(columns: Columns, row: int) -> dict[str, Any]:
 
 
 def _field(feature: str) -> str:
-    """A slash would make the beginning of the name part of the key."""
+    """Name a feature's field. Slashes become dots, or readers would take the name's beginning for a part of the key."""
     return feature.replace("/", ".")

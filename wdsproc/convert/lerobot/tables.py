@@ -11,6 +11,7 @@ from wdsproc.errors import UsageError, explain
 
 
 def read_table(path: Path, without: str | None = None) -> pa.Table:
+    """Read a Parquet file, leaving out the columns whose names begin with `without`."""
     try:
         with parquet.ParquetFile(path) as file:
             return file.read([name for name in file.schema_arrow.names if not (without and name.startswith(without))])
@@ -22,7 +23,10 @@ def read_table(path: Path, without: str | None = None) -> pa.Table:
 
 
 def episode_columns(table: pa.Table, episode: int | None) -> dict[str, Any]:
-    """Of one episode, or of the whole table, in the frames' order. Numbers are an array, and the rest a list."""
+    """Return the columns of one episode, or of the whole table, in frame order.
+
+    A column of numbers is an array, and any other is a list.
+    """
     if episode is not None:
         table = table.filter(compute.equal(table["episode_index"], episode))
     if "frame_index" in table.column_names and pa.types.is_integer(table["frame_index"].type):
@@ -31,6 +35,7 @@ def episode_columns(table: pa.Table, episode: int | None) -> dict[str, Any]:
 
 
 def _values(column: pa.Array) -> Any:
+    """Convert a column to an array if it holds numbers, or equally long lists of them, and otherwise to a list."""
     shape, flat = [len(column)], getattr(column, "storage", column)
     while isinstance(flat.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType) and not flat.null_count:
         lengths = flat.value_lengths().unique()

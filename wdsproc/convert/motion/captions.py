@@ -1,4 +1,4 @@
-"""One line of a HumanML3D or BABEL-stream caption file."""
+"""Parse one line of a HumanML3D or BABEL-stream caption file."""
 
 import math
 import re
@@ -7,7 +7,7 @@ from typing import TypedDict
 from wdsproc.errors import SampleError
 
 _TOKENS = re.compile(r"(#?[^\s#]*/[^\s#]+( +|$))*")  # word/POS word/POS ...
-_NUMBER_SIGN = re.compile(r"(?<!\S)#\d+(?![./]?\w)")  # As in "pose #2", where it parts nothing.
+_NUMBER_SIGN = re.compile(r"(?<!\S)#\d+(?![./]?\w)")  # As in "pose #2", where the sign is not a separator.
 
 
 class Caption(TypedDict):
@@ -18,12 +18,15 @@ class Caption(TypedDict):
 
 
 def parse_clip_line(line: str) -> Caption:
-    """`caption#tokens#start#end`, or plain text. The caption is kept exactly, since exports key it by its hash."""
+    """Parse `caption#tokens#start#end`, or plain text.
+
+    The caption is kept exactly, because exports look it up by its hash.
+    """
     if _is_plain(line):
         return _of_whole_clip(line)
-    *parts, start, end = ["", "", *line.split("#")]
-    if len(parts := parts[2:]) < 2:
+    if line.count("#") < 3:
         raise SampleError("it is not caption#tokens#start#end")
+    *parts, start, end = line.split("#")
     # A caption may hold a #, and then its tokens may too.
     cuts = (cut for cut in range(1, len(parts)) if _TOKENS.fullmatch("#".join(parts[cut:])))
     return Caption(
@@ -32,7 +35,7 @@ def parse_clip_line(line: str) -> Caption:
 
 
 def parse_stream_line(line: str) -> Caption:
-    """`A*B#n`: the caption is B's, and the first n frames, which show A, are history. It may also be plain text."""
+    """Parse `A*B#n`, or plain text. The caption is B, and the first n frames, which show A, are history."""
     if _is_plain(line) and "*" not in line:
         return _of_whole_clip(line)
     _, star, rest = line.partition("*")
@@ -45,7 +48,7 @@ def parse_stream_line(line: str) -> Caption:
 
 
 def _is_plain(line: str) -> bool:
-    """A line with only some of its `#` parts is not plain but damaged, and its tokens must not become a caption."""
+    """Tell whether a line has no `#` separator. One with too few is damaged, and must not be taken for a caption."""
     return "#" not in _NUMBER_SIGN.sub("", line)
 
 

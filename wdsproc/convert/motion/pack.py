@@ -2,15 +2,15 @@
 
 import json
 import math
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, count
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
 from wdsproc.convert.files import sample_of_files
+from wdsproc.convert.keys import claim_unique_key, key_in_source
 from wdsproc.convert.motion.captions import Caption
 from wdsproc.convert.motion.sources import SourceSplit, lines_of, read_source
 from wdsproc.convert.writer import PackReport, ShardLimits, new_dataset, require_writable
@@ -37,9 +37,9 @@ class PackedSplit(PackReport):
 def pack_motion(
     sources: Sequence[Path], output: Path, limits: ShardLimits, min_frames: int | None = None
 ) -> Iterator[PackedSplit]:
-    """Every source is checked before anything is written."""
+    """Write a dataset for each split, and yield its report. Every source is checked before anything is written."""
     if len({source.resolve() for source in sources}) < len(sources):
-        raise UsageError("a source is named twice")
+        raise UsageError("a source is named twice. Name each one once")
     splits: dict[str, PackedSplit] = {}
     for part in chain.from_iterable(map(read_source, sources)):
         require_writable(output / part.split)
@@ -54,6 +54,7 @@ def pack_motion(
 
 
 def _gather(part: SourceSplit, min_frames: int, packed: PackedSplit) -> None:
+    """Add a source split's usable clips to `packed`, and record why the others are left out."""
     seen = set()
     for id in part.ids:
         name, path, texts = f"{part.source}/{id}", part.clips / f"{id}.npy", part.texts / f"{id}.txt"
@@ -74,6 +75,7 @@ def _gather(part: SourceSplit, min_frames: int, packed: PackedSplit) -> None:
 
 
 def _count_frames(path: Path) -> int | None:
+    """Read a clip's length from its header. Return None if the file is damaged or truncated."""
     with path.open("rb") as file:
         beginning = file.read(NPY_HEADER_BYTES)
     try:
@@ -81,7 +83,7 @@ def _count_frames(path: Path) -> int | None:
     except (SampleError, ValueError, IndexError):
         return None
     if len(shape) != 2:
-        raise UsageError(f"{path} has shape {shape}, and a clip is (T, {WIDTH})")
+        raise UsageError(f"{path} has shape {shape}, and a clip is (T, {WIDTH}). Move it out of that folder")
     if shape[1] != WIDTH:
         raise UsageError(f"{path} {wrong_width(shape[1])}")
     return shape[0] if path.stat().st_size >= header_bytes + math.prod(shape) * np.dtype(dtype).itemsize else None
@@ -102,17 +104,15 @@ def _captions(part: SourceSplit, path: Path, frames: int, name: str, packed: Pac
 
 
 def _keys(clips: Sequence[_Clip]) -> Iterator[str]:
-    """The id, unless an earlier clip has it or it cannot be a key. Then the source's name goes before it."""
-    ids, used = {clip.id for clip in clips}, set[str]()
+    """Yield each clip's key: its id, or `<source>-<id>` if an earlier clip has that id or it cannot be a key."""
+    taken = {clip.id for clip in clips}  # A made-up key must not take the id of a later clip.
+    earlier_ids = set()
     for clip in clips:
-        key = clip.id
-        if key in used or not re.fullmatch(r"(?!__)[^.]+", key):
-            base = re.sub(r"^_+|\.", "-", f"{clip.source}-{clip.id}")
-            key = next(
-                key for key in chain([base], (f"{base}-{n}" for n in count(2))) if key not in ids and key not in used
-            )
-        used.add(key)
-        yield key
+        if clip.id in earlier_ids or "." in clip.id or clip.id.startswith("__"):
+            yield claim_unique_key(key_in_source(clip.source, clip.id), taken)
+        else:
+            yield clip.id
+        earlier_ids.add(clip.id)
 
 
 def _sample(key: str, clip: _Clip) -> Sample:

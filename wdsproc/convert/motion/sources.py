@@ -1,10 +1,10 @@
 """The layouts of HumanML3D-272, BABEL-272 and BABEL-stream folders."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from wdsproc.convert.files import folder_name
 from wdsproc.convert.motion.captions import Caption, parse_clip_line, parse_stream_line
 from wdsproc.errors import UsageError
 from wdsproc.format.samples.sample import numeric_order
@@ -15,6 +15,8 @@ _HUMANML3D_MIN_FRAMES = 40
 
 @dataclass
 class SourceSplit:
+    """One split of one source folder: the ids that it lists, where their files are, and how to read them."""
+
     source: str
     split: str
     ids: list[str]
@@ -25,7 +27,7 @@ class SourceSplit:
 
 
 def read_source(folder: Path) -> list[SourceSplit]:
-    name = os.path.basename(os.path.abspath(folder))
+    name = folder_name(folder)
     if (folder / "motion_data").is_dir() and (lists := sorted(folder.glob("split/[!.]*.txt"))):
         is_babel = (folder / "t2m_babel_mean_std").exists() or name.lower().startswith("babel")
         least = 1 if is_babel else _HUMANML3D_MIN_FRAMES

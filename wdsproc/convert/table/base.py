@@ -1,4 +1,4 @@
-"""What every kind of table offers, and how a row becomes JSON."""
+"""The interface that every table format implements, and how a row becomes JSON."""
 
 import gzip
 import json
@@ -15,7 +15,7 @@ from wdsproc.errors import UsageError
 
 
 def _as_plain_value(value: object) -> object:
-    """For what JSON cannot hold. Older versions of pyarrow give a float16 as NumPy's type."""
+    """Convert a value that JSON cannot hold. Older versions of pyarrow give a float16 as NumPy's type."""
     return _finite(float(value)) if isinstance(value, np.floating) else str(value)
 
 
@@ -25,16 +25,19 @@ _ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=_as_pla
 class Row(NamedTuple):
     path: Path
     unit: str  # "line" or "row".
-    number: int  # From 1, as an editor counts.
+    number: int  # The first is 1, as in an editor.
     cells: dict[str, Any]
 
-    @property
-    def place(self) -> str:
+    def __str__(self) -> str:
+        """Say where the row is, for messages."""
         return f"{self.path}, {self.unit} {self.number}"
 
 
 class Table(ABC):
-    """Files of one format, read as one table. Opening it checks the files, and no more than a few rows are held."""
+    """One or more files of the same format, read as one table.
+
+    Opening a table checks its files. Only a few rows are in memory at any time.
+    """
 
     def __init__(self, paths: Sequence[Path]) -> None:
         self.paths = paths
@@ -42,11 +45,11 @@ class Table(ABC):
         self.columns: dict[Path, list[str]] = {}
         self.embedded: dict[str, None] = {}  # The columns that hold bytes, in their order.
         self.class_names: dict[str, list[str]] = {}  # By column.
-        self.notes: list[str] = []  # Whatever was read otherwise than its owner may expect.
+        self.notes: list[str] = []  # Warnings about cells that may have been read in an unexpected way.
 
     @abstractmethod
     def rows(self, only: Collection[str] | None = None) -> Iterator[Row]:
-        """`only` names the columns that are needed. Others may come along."""
+        """Yield every row. If `only` names some columns, the rows may lack the others."""
 
 
 def text_lines(path: Path, newline: str) -> Iterator[str]:
@@ -58,11 +61,11 @@ def text_lines(path: Path, newline: str) -> Iterator[str]:
     except UnicodeDecodeError:
         raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8, which a spreadsheet calls CSV UTF-8") from None
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise UsageError(f"{path} is cut or damaged ({error})") from None
+        raise UsageError(f"{path} is cut or damaged ({error}). Download or copy it again") from None
 
 
 def json_of(cells: dict[str, Any]) -> bytes:
-    """Valid JSON, which has no NaN or infinity, so those become null. Dates, decimals and the like become text."""
+    """Encode a row as valid JSON. NaN and infinity become null, and dates, decimals and the like become text."""
     try:
         text = _ENCODER.encode(cells)
     except ValueError:
@@ -71,6 +74,7 @@ def json_of(cells: dict[str, Any]) -> bytes:
 
 
 def _finite(value: Any) -> Any:
+    """Replace NaN and infinity with None, at any depth."""
     if isinstance(value, dict):
         return {name: _finite(item) for name, item in value.items()}
     if isinstance(value, list | tuple):

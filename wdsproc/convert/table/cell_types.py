@@ -1,4 +1,4 @@
-"""Whether a column of a CSV file holds numbers, truth values or text. All of its cells decide together."""
+"""Decide whether a column of a CSV file holds numbers, booleans or text. All of its cells decide together."""
 
 import math
 import re
@@ -10,25 +10,28 @@ from typing import Any
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,18})(?P<fraction>[.,][0-9]+)?(?P<exponent>[eE][-+][0-9]+)?")
 _MAY_BE_THOUSANDS = re.compile(r"-?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _LOOKS_LIKE_NUMBER = re.compile(r"[-+(\u2212]?[$€£]?(?!0[0-9])[0-9.,'\u2019\s]*[0-9](?:[eE][0-9]+)?\s?[%$€£)-]?")
-_TRUTHS = {"true": True, "false": False}
+_BOOLEANS = {"true": True, "false": False}
 _NOT_FINITE = frozenset(["nan", "inf", "-inf", "infinity", "-infinity"])
 
 
 @dataclass
 class ColumnType:
+    """What the cells of one column have shown so far about its type."""
+
     n_cells: int = 0  # Those that are not blank.
-    n_truths: int = 0
+    n_booleans: int = 0
     n_numbers: int = 0
     n_like_numbers: int = 0  # Such as 1,234.50 or 12%.
     has_fractions: bool = False
     marks: set[str] = field(default_factory=set)  # The decimal marks that occur: point, comma or both.
     has_sure_mark: bool = False  # Some mark cannot be a thousands separator.
     has_commas: bool = False  # Some cell looks like a number with a decimal comma, whether or not it is read as one.
-    trusts_points: bool = True  # 1.234 is less than two. The table decides this, once it has seen every cell.
-    first_marked: str = ""  # These two name a cell and its place.
-    first_text: str = ""
+    trusts_points: bool = True  # The point in 1.234 is a decimal mark. The table decides this after all cells.
+    first_marked: str = ""  # The first number with a decimal mark and its place, for messages.
+    first_text: str = ""  # The same for the first cell that is not a number.
 
     def see(self, cell: str, place: str, separator: str) -> None:
+        """Take one more cell into account. `place` says where it is, for messages."""
         if not (cell := cell.strip()):
             return
         self.n_cells += 1
@@ -44,7 +47,7 @@ class ColumnType:
                 self.first_marked = self.first_marked or f"'{cell}' in {place}"
                 self.has_sure_mark = self.has_sure_mark or not _MAY_BE_THOUSANDS.fullmatch(cell)
         elif cell.lower() not in _NOT_FINITE:
-            self.n_truths += cell.lower() in _TRUTHS
+            self.n_booleans += cell.lower() in _BOOLEANS
             self.n_like_numbers += _LOOKS_LIKE_NUMBER.fullmatch(cell) is not None
             self.first_text = self.first_text or f"'{cell[:40]}' in {place}"
 
@@ -62,25 +65,26 @@ class ColumnType:
         return self.first_text or self.first_marked
 
     def reader(self) -> Callable[[str], Any]:
-        """From a cell that is not blank to its value."""
+        """Return the function that converts a cell of this column, unless it is blank, to its value."""
         if self.is_numeric:
             return _as_number if self.has_fractions else _as_integer
-        if self.n_truths == self.n_cells:
-            return lambda cell: _TRUTHS[cell.strip().lower()]
+        if self.n_booleans == self.n_cells:
+            return lambda cell: _BOOLEANS[cell.strip().lower()]
         return str
 
 
 def _fits(cell: str, number: re.Match[str]) -> bool:
+    """Tell whether a number fits in a float64 or, if it has no fraction or exponent, in an int64."""
     return math.isfinite(_as_float(cell)) if number.lastgroup else abs(int(cell)) < 1 << 63
 
 
 def _as_integer(cell: str) -> int | None:
-    """One `nan` must not turn a column into floats, which would round its long integers."""
+    """Read an integer. `nan` becomes null, because a column of floats would round its long integers."""
     return None if cell.strip().lower() in _NOT_FINITE else int(cell)
 
 
 def _as_number(cell: str) -> int | float:
-    """An integer that no float holds stays one."""
+    """Read a float, unless the cell is an integer that a float would round."""
     number = _as_float(cell)
     return int(cell) if cell.strip(" -").isdecimal() and number != int(cell) else number
 

@@ -1,6 +1,6 @@
 """CSV and TSV, as programs and spreadsheets save them.
 
-Python's reader is used because it is strict. Arrow's takes the rows after an unclosed quote for a part of that cell.
+Python's reader is used because it is strict. After an unclosed quote, Arrow's would merge all rows into one cell.
 """
 
 import csv
@@ -30,6 +30,8 @@ class _QuotingError(UsageError):
 
 @dataclass(frozen=True)
 class _File:
+    """One file, with the dialect in which it is read."""
+
     path: Path
     separator: str
     has_padding: bool  # A space follows each separator.
@@ -58,6 +60,7 @@ class _File:
             ) from None
 
     def named_cells(self) -> Iterator[tuple[int, dict[str, str]]]:
+        """Yield each row after the header, as its line number and its cells by column."""
         records = self.records()
         if (first := next(records, None)) is None:
             return
@@ -75,7 +78,7 @@ class _File:
             if len(cells) != len(names) or has_gaps:
                 unnamed = (cell for position, cell in enumerate(cells) if position >= len(names) or not names[position])
                 if len(cells) < n_needed or any(map(str.strip, unnamed)):
-                    raise self._misfit(number, cells, header_line, names)
+                    raise self._wrong_cell_count(number, cells, header_line, names)
             yield number, {name: cell for name, cell in zip(names, cells, strict=False) if name}
 
     def _names(self, number: int, header: list[str]) -> list[str]:
@@ -83,10 +86,12 @@ class _File:
         if not names[0] and all(names[1:]) and _FIRST_COLUMN not in names:
             names[0] = _FIRST_COLUMN
         if repeated := [name for name in names if name and names.count(name) > 1]:
-            raise UsageError(f"{self.path}, line {number} must name the columns, and it has '{repeated[0]}' twice")
+            raise UsageError(
+                f"{self.path}, line {number} must name the columns, and it has '{repeated[0]}' twice. Rename one"
+            )
         return names
 
-    def _misfit(self, number: int, cells: list[str], header_line: int, names: list[str]) -> UsageError:
+    def _wrong_cell_count(self, number: int, cells: list[str], header_line: int, names: list[str]) -> UsageError:
         named = [name for name in names if name]
         return UsageError(
             f"{self.path}, line {number} has {count(len(cells), 'cell')}, and line {header_line} names these columns: "
@@ -96,10 +101,12 @@ class _File:
 
 
 class Delimited(Table):
+    """CSV or TSV files. Opening them reads every cell once, to find the columns' types."""
+
     def __init__(self, paths: Sequence[Path], text_columns: Collection[str]) -> None:
         super().__init__(paths)
         csv.field_size_limit(max(csv.field_size_limit(), _MOST_CHARACTERS_IN_CELL))
-        self._files = list(map(_recognised, paths))
+        self._files = list(map(_detect_dialect, paths))
         types, merged = defaultdict[str, ColumnType](ColumnType), ""
         for file in self._files:
             for number, cells in file.named_cells():
@@ -145,12 +152,15 @@ class Delimited(Table):
 
 
 def _may_hold_rows(cell: str, separator: str, column: int) -> bool:
-    """Two stray quotes in one column are valid CSV. The last line between them has the cells before the second."""
+    """Tell whether a cell of several lines looks like rows that two stray quotes have merged.
+
+    Two such quotes in one column are valid CSV. The cell's last line then holds the cells of the earlier columns.
+    """
     return column > 0 and cell.rpartition("\n")[2].count(separator) == column
 
 
 def _lines(path: Path) -> tuple[str, Iterator[str]]:
-    """The separator that the first line states, if it does, and the lines with that one blanked."""
+    """Return the separator that a first line `sep=;` states, or "", and the lines with that one blanked."""
     lines = text_lines(path, newline="")
     first = next(lines, "")
     if stated := _STATED_SEPARATOR.fullmatch(first):
@@ -158,13 +168,13 @@ def _lines(path: Path) -> tuple[str, Iterator[str]]:
     return "", chain([first], lines)
 
 
-def _recognised(path: Path) -> _File:
-    """The separator is the commonest one in the header, whatever the file is called."""
+def _detect_dialect(path: Path) -> _File:
+    """Find a file's separator and quoting. The separator is the commonest one in the header, whatever the extension."""
     stated, lines = _lines(path)
     head = "".join(islice(filter(str.strip, lines), _LINES_THAT_SHOW_SEPARATOR))
     header, *below = re.sub(r'"[^"]*"', "x", head).splitlines() or [""]
     usual = "," if ".csv" in path.name.lower() else "\t"
-    # A title has no separator. Then the rows below decide, or each would pass for a single cell.
+    # If the first line is a title without a separator, the rows below decide. Otherwise each would be a single cell.
     usual = next((it for it in "\t;" if sum(it in line for line in below) > max(1, len(below) / 2)), usual)
     separator = stated or ("\t" if "\t" in header else max(usual + _SEPARATORS, key=header.count))
     file = _File(path, separator, has_padding=f"{separator} " in header)
@@ -172,7 +182,7 @@ def _recognised(path: Path) -> _File:
 
 
 def _with_likely_quoting(quoted: _File) -> _File:
-    """A spreadsheet quotes the cells of a TSV file. Most programs do not, and then a quote is only a character."""
+    """Decide whether quotes in a TSV file enclose cells, as a spreadsheet writes them, or are plain characters."""
     plain, doubtful_line = replace(quoted, has_quotes=False), 0
     try:
         for number, cells in quoted.records():

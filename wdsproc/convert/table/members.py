@@ -1,4 +1,4 @@
-"""From a row to a sample: its files become members, and all else its `json`."""
+"""Turn a row into a sample. Its files become members, and its other cells become the member `json`."""
 
 import os
 import re
@@ -47,16 +47,17 @@ class MissingFileError(Exception):
 
 
 class RowPacker:
-    """`embedded` are columns that hold bytes, and `files` columns that hold paths.
+    """Turns the rows of one table into samples.
 
-    Paths are relative to `root`, or else to their table's folder.
+    `embedded` names the columns that hold bytes, and `files` those that hold paths. Paths are relative to `root`, or
+    else to their table's folder.
     """
 
     def __init__(self, embedded: Sequence[str], files: Sequence[str], root: Path | None) -> None:
         self._columns = {column: column not in embedded for column in (*embedded, *files)}  # Whether text is a path.
         self._root = root
         self._real_roots: dict[Path, str] = {}  # By table.
-        self._members: list[tuple[str, Source, int]] = []  # Those of the row at hand: field, bytes and size.
+        self._members: list[tuple[str, Source, int]] = []  # The current row's fields, sources and sizes.
 
     def sample(self, key: str, row: Row) -> Sample:
         self._members, cells = [], dict(row.cells)
@@ -69,18 +70,18 @@ class RowPacker:
         self._add("json", json_of(cells))
         fields, sources, sizes = zip(*self._members, strict=True)
         if repeated := repeated_field(fields):
-            raise UsageError(f"{row.place}: two columns would both become the field {repeated}. Rename one")
+            raise UsageError(f"{row}: two columns would both become the field {repeated}. Rename one")
         return Sample.of_sources(key, fields, sources, list(sizes))
 
     def _take(self, name: str, value: Any, is_path: bool, row: Row) -> Any:
         """Make members of the files in a cell. Returns what is left of it for `json`, such as their paths."""
         if isinstance(value, bytes):
-            self._add(f"{name}.{_recognised(value) or 'bin'}", value)
+            self._add(f"{name}.{_extension_of_content(value) or 'bin'}", value)
             return None
         if isinstance(value, dict) and value.keys() == {"bytes", "path"}:  # A Hugging Face image, audio or video.
             data, path = value["bytes"], value["path"]
             if data is not None:
-                self._add(f"{name}.{_recognised(data) or _named_extension(path or '') or 'bin'}", data)
+                self._add(f"{name}.{_extension_of_content(data) or _named_extension(path or '') or 'bin'}", data)
             elif path:
                 self._add_file(name, path, row)
             return path
@@ -94,7 +95,7 @@ class RowPacker:
             if value.strip():
                 self._add_file(name, value, row)
         elif is_path and value is not None:
-            raise UsageError(f"{row.place}: --files needs paths in '{name}', and it has {value!r:.80}")
+            raise UsageError(f"{row}: --files needs paths in '{name}', and it has {value!r:.80}")
         return value
 
     def _add(self, field: str, data: bytes) -> None:
@@ -105,20 +106,23 @@ class RowPacker:
         for spelling in (written, written.strip().replace("\\", "/")):
             if "\0" not in spelling and os.path.isfile(path := self._under_root(spelling, row)):
                 source = PathSource(path)
-                extension = _named_extension(spelling) or _recognised(source.read(0, _HEAD_BYTES)) or "bin"
+                extension = _named_extension(spelling) or _extension_of_content(source.read(0, _HEAD_BYTES)) or "bin"
                 self._members.append((f"{name}.{extension}", source, os.path.getsize(path)))
                 return
         raise MissingFileError(written)
 
     def _under_root(self, written: str, row: Row) -> str:
-        """A table from elsewhere must not draw a private file into the shards, whether by `..` or by a link."""
+        """Resolve a row's path.
+
+        It must stay under the root, or a stranger's table could pull private files into shards.
+        """
         if row.path not in self._real_roots:
             self._real_roots[row.path] = os.path.join(os.path.realpath(self._root or row.path.parent), "")
         root = self._real_roots[row.path]
         path = os.path.realpath(os.path.join(root, written))
         if not f"{path}/".startswith(root):
             raise UsageError(
-                f"{row.place}: '{written}' leads to {path}, outside {root}. "
+                f"{row}: '{written}' leads to {path}, outside {root}. "
                 "Paths start at --root and must stay under it, also where they follow a link"
             )
         return path
@@ -130,16 +134,17 @@ def _is_blank(items: Sequence[object]) -> bool:
 
 @lru_cache(maxsize=1024)
 def _field_name(column: str) -> str:
-    """A slash would change the member's key, and other signs mean something in a selector."""
+    """Replace the characters that would change a member's key, such as a slash, or have a meaning in a selector."""
     return re.sub(r"[^\w.-]", "_", column)
 
 
-def _recognised(data: bytes) -> str | None:
+def _extension_of_content(data: bytes) -> str | None:
     found = _SIGNATURE.match(data) if len(data) >= _SHORTEST_FILE else None
     return found.lastgroup if found else None
 
 
 def _named_extension(path: str) -> str | None:
+    """Return a path's extension in its usual spelling, or None if it does not look like one."""
     extension = extension_of(path).lower()
     if not re.fullmatch(r"(?![0-9]+$)[a-z0-9.]{1,10}", extension):
         return None

@@ -13,10 +13,8 @@ from wdsproc.convert.writer import PackReport, ShardLimits, new_dataset, require
 from wdsproc.errors import UsageError, name_some, suggestion
 from wdsproc.terminal import Progress, warn
 
-_MISSING, _NO_PATH = (
-    "rows left out, because their file is missing",
-    "rows packed without a file, because they name none",
-)
+_MISSING = "rows left out, because their file is missing"
+_NO_PATH = "rows packed without a file, because they name none"
 _ROWS_BETWEEN_UPDATES = 256
 
 
@@ -30,9 +28,9 @@ class TableOptions:
 def pack_table(
     sources: Sequence[Path], output: Path, limits: ShardLimits, options: TableOptions
 ) -> Iterator[PackReport]:
-    """All tables are checked before anything is written."""
+    """Write a dataset for each split, and yield its report. All tables are checked before anything is written."""
     if options.root and not options.root.is_dir():
-        raise UsageError(f"--root {options.root} is not a folder")
+        raise UsageError(f"--root {options.root} is not a folder. Name the folder at which the paths start")
     splits = tables_by_split(sources, output)
     for split in splits:
         require_writable(output / split)
@@ -61,13 +59,13 @@ def _checked_table(paths: Sequence[Path], options: TableOptions) -> Table:
 
 
 def _warn_of_unlike_files(table: Table) -> None:
-    """A folder may hold several unrelated tables, such as the configurations of a Hugging Face dataset."""
+    """Warn if the files' columns differ, as those of a Hugging Face dataset's configurations may."""
     (first, columns), *others = table.columns.items()
     for path, found in others:
         if unshared := sorted(set(columns) ^ set(found)):
             warn(
                 f"warning: only one of {first} and {path} has the column '{unshared[0]}'. "
-                "Their rows are packed one after the other, and not joined"
+                "Their rows are packed one after the other, and not joined. If they are unrelated, pack each by itself"
             )
             return
 
@@ -83,11 +81,11 @@ def _pack(table: Table, folder: Path, limits: ShardLimits, options: TableOptions
             try:
                 sample = packer.sample(key, row)
             except MissingFileError as missing:
-                report.problems[_MISSING].append(f"{missing} in {row.place}")
+                report.problems[_MISSING].append(f"{missing} in {row}")
                 continue
             for column in options.files:
                 if row.cells.get(column) in (None, "", []):
-                    report.problems[_NO_PATH].append(f"'{column}' in {row.place}")
+                    report.problems[_NO_PATH].append(f"'{column}' in {row}")
             writer.add(sample)
             layouts[sample.fields] += 1
         if report.problems.get(_MISSING) and set(layouts) <= {("json",)}:

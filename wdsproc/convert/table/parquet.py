@@ -24,12 +24,14 @@ class Parquet(Table):
                 schema = file.schema_arrow
                 self.n_rows += file.metadata.num_rows
             if len(set(schema.names)) < len(schema.names):
-                raise UsageError(f"{path} has two columns of one name: {', '.join(schema.names)}")
+                raise UsageError(f"{path} has two columns of one name: {', '.join(schema.names)}. Rename one")
             self.columns[path] = schema.names
             self.embedded |= dict.fromkeys(column.name for column in schema if _holds_bytes(column.type))
             for column, names in _class_names(schema).items():
                 if self.class_names.setdefault(column, names) != names:
-                    raise UsageError(f"{path} numbers the classes of '{column}' otherwise than {paths[0]} does")
+                    raise UsageError(
+                        f"{path} numbers the classes of '{column}' otherwise than {paths[0]} does. Pack them apart"
+                    )
 
     def rows(self, only: Collection[str] | None = None) -> Iterator[Row]:
         for path in self.paths:
@@ -38,7 +40,7 @@ class Parquet(Table):
 
 
 def _cells(path: Path, only: Collection[str] | None) -> Iterator[dict[str, Any]]:
-    """Another thread reads the next batch while the rows of this one are used."""
+    """Yield each row's cells. Another thread reads the next batch meanwhile."""
     with _opened(path) as file, ThreadPoolExecutor(1) as reader:
         batches = _batches(file, only)
         coming = reader.submit(next, batches, None)
@@ -53,14 +55,14 @@ def _batches(file: parquet.ParquetFile, only: Collection[str] | None) -> Iterato
     for number in range(file.num_row_groups):
         group = file.metadata.row_group(number)
         n_rows = min(_MOST_BATCH_ROWS, 1 + _BATCH_BYTES * group.num_rows // max(1, group.total_byte_size))
-        yield from file.iter_batches(n_rows, [number], only and list(only), use_threads=False)
+        yield from file.iter_batches(n_rows, [number], None if only is None else list(only), use_threads=False)
 
 
 def _values(column: pa.Array) -> list[Any]:
-    """Times become text here, because Python's own types cannot hold nanoseconds."""
+    """Convert a column to Python values. Times become text, because Python's own types cannot hold nanoseconds."""
     if pa.types.is_timestamp(column.type) or pa.types.is_time(column.type):
         column = column.cast(pa.string())
-    # A float32 of 0.7 is a little less than a float64 of 0.7, but has to meet `json.score >= 0.7`. Its digits do.
+    # A float32 of 0.7 is a little less than a float64 of 0.7. Converted through text, it meets `json.score >= 0.7`.
     if (as_digits := _float32_as(pa.string(), column.type)) != column.type:
         column = column.cast(as_digits).cast(_float32_as(pa.float64(), column.type))
     values: list[Any] = column.to_pylist()
@@ -68,7 +70,7 @@ def _values(column: pa.Array) -> list[Any]:
 
 
 def _float32_as(other: pa.DataType, kind: pa.DataType) -> pa.DataType:
-    """The type with another in place of each float32, also within lists and structs."""
+    """Return the type `kind` with `other` in place of each float32, also within lists and structs."""
     if pa.types.is_struct(kind):
         return pa.struct([field.with_type(_float32_as(other, field.type)) for field in kind])
     if isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType) and not pa.types.is_map(kind):
@@ -104,7 +106,7 @@ def _holds_bytes(kind: pa.DataType) -> bool:
 
 
 def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
-    """A Hugging Face `ClassLabel` column holds numbers, and their names are in the schema."""
+    """Read the names of each Hugging Face `ClassLabel` column's classes from the schema. The column holds numbers."""
     about = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
     features = about.get("info", {}).get("features") or {}
     return {

@@ -23,7 +23,7 @@ def format_of(name: str) -> str | None:
 
 
 def open_table(paths: Sequence[Path], text_columns: Collection[str] = ()) -> Table:
-    """In a file without types, `text_columns` stay text whatever they look like."""
+    """Open files of one format as a table. In a CSV file, `text_columns` stay text whatever they look like."""
     examples = {format_of(path.name): path for path in paths}
     if len(examples) > 1:
         names = " and ".join(map(str, examples.values()))
@@ -36,12 +36,12 @@ def open_table(paths: Sequence[Path], text_columns: Collection[str] = ()) -> Tab
 
 
 def tables_by_split(sources: Sequence[Path], output: Path) -> dict[str, list[Path]]:
-    """The one split is "", unless the tables in a folder are named after several, as on the Hugging Face Hub."""
+    """Group the tables by split. The only split is "", unless a folder's tables are named after several."""
     split_of: dict[Path, str] = {}
     for source in sources:
         for path, split in _tables_at(source, output).items():
             if path in split_of:
-                raise UsageError(f"{path} is named twice")
+                raise UsageError(f"{path} is named twice. Name each table once")
             split_of[path] = split
     if len(set(split_of.values())) == 1:
         if len(merged := sorted({_split_of(path.name) for path in split_of} - {""})) > 1:
@@ -61,7 +61,7 @@ def tables_by_split(sources: Sequence[Path], output: Path) -> dict[str, list[Pat
 
 def _tables_at(source: Path, output: Path) -> dict[Path, str]:
     if not source.exists():
-        raise UsageError(f"there is no file or folder {source}")
+        raise UsageError(f"there is no file or folder {source}. Check the path")
     if source.is_dir():
         names = sorted(file_names(source, output), key=numeric_order)
         found = {source / name: _split_of(name) for name in names if format_of(name) and not skip_reason(name)}
@@ -76,7 +76,10 @@ def _tables_at(source: Path, output: Path) -> dict[Path, str]:
 
 
 def _split_of(name: str) -> str:
-    """The Hub calls a split's files `<split>-00000-of-00002.parquet`. Elsewhere, a word of the path tells."""
+    """Find the split in a table's path, or return "".
+
+    The Hub names files like `<split>-00000-of-00002.parquet`. Elsewhere, a word of the path such as `train` decides.
+    """
     if numbered := re.search(r"(\w+)-[0-9]{5}-of-[0-9]{5}[^/]*$", name):
         folders = name.lower().split("/")[:-1]
         return next((folder for folder in folders if folder in SPLIT_NAMES), numbered[1])

@@ -19,11 +19,15 @@ from wdsproc.terminal import PassedOver
 class ReadShard:
     location: ShardLocation
     digest: str
-    numbers: range  # Of its samples.
+    numbers: range  # The numbers of its samples in the catalog.
 
 
-class Roster:
-    """Samples have *numbers*, in the order of reading. Those that can be compared also have *rows*."""
+class SampleCatalog:
+    """The shard and the key of every sample that was read.
+
+    A sample's *number* is its position in the order of reading. A sample that can be compared also has a *row* among
+    the hashes or embeddings, and `number_of_row` leads from that back to its number.
+    """
 
     def __init__(self, scratch: Path | None) -> None:
         self.shards: list[ReadShard] = []
@@ -35,7 +39,7 @@ class Roster:
         return len(self._key_bounds) - 1
 
     def read(self, dataset: Dataset, title: str, add_row: Callable[[Sample], None]) -> PassedOver:
-        """Returns the samples for which `add_row` raised a `SampleError`."""
+        """Add a dataset's samples, calling `add_row` for each. Return those for which that raised a `SampleError`."""
         unusable, n_rows = PassedOver(), len(self.number_of_row)
         for shard, index in open_shards(dataset, title, self._scratch):
             location, start = shard.location, len(self)
@@ -55,7 +59,7 @@ class Roster:
             self.shards.append(ReadShard(location, digest, range(start, len(self))))
         if len(self.number_of_row) == n_rows:
             reason = f"The first: {unusable.first}" if unusable.count else "It has no samples"
-            raise UsageError(f"nothing in {title} can be compared. {reason}")
+            raise UsageError(f"nothing in {title} can be compared. {reason}. `wdsproc inspect` lists its fields")
         return unusable
 
     def key(self, number: int) -> str:
