@@ -14,23 +14,38 @@ from wdsproc.terminal import parse_size
 if TYPE_CHECKING:
     from wdsproc.convert.writer import ShardLimits
 
-pack = Typer(help="Turn another layout into shards.", no_args_is_help=True, rich_markup_mode=None)
+pack = Typer(
+    help="Pack files, tables, videos, motion clips or robot episodes into shards.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)
 
-Output = Annotated[str, Argument(metavar="OUT", help="A new or empty folder.")]
-MaxSamples = Annotated[int, Option(min=1, help="Samples in a shard, at most.")]
-MaxSize = Annotated[str, Option(metavar="SIZE", help="Size of a shard, at most, such as 500MB or 2GiB.")]
+Output = Annotated[str, Argument(metavar="OUT", help="The folder to write. It must be new or empty.")]
+SplitOutput = Annotated[
+    str, Argument(metavar="OUT", help="The folder to write. If there are splits, each gets a new folder inside it.")
+]
+MaxSamples = Annotated[int, Option(min=1, help="Put at most this many samples in a shard.")]
+MaxSize = Annotated[str, Option(metavar="SIZE", help="Make a shard at most this large, such as 500MB or 2GiB.")]
 
 
 @pack.command()
 def folder(
-    sources: Annotated[list[Path], Argument(help="Folders of loose files.")],
+    sources: Annotated[list[Path], Argument(help="The folders that hold the files.")],
     output: Output,
-    labels: Annotated[bool, Option("--labels", help="Number each file's class after its top folder, as cls.")] = False,
-    last_dot: Annotated[bool, Option("--last-dot", help="A stem ends at the last dot, as in cat.0.jpg.")] = False,
+    labels: Annotated[
+        bool, Option("--labels", help="Take each sample's class from its top folder, and store its number as cls.")
+    ] = False,
+    last_dot: Annotated[
+        bool,
+        Option("--last-dot", help="End a file's stem at its last dot and not its first, for names like cat.0.jpg."),
+    ] = False,
     max_samples: MaxSamples = 10_000,
     max_size: MaxSize = "1GB",
 ) -> None:
-    """Pack loose files. Those with one stem, such as a.jpg and a.txt, are one sample."""
+    """Pack a folder of files into shards.
+
+    Files with the same stem, such as a.jpg and a.txt, become one sample.
+    """
     from wdsproc.convert.folder.pack import pack_folder
     from wdsproc.format.storage.addresses import local_path
 
@@ -40,20 +55,32 @@ def folder(
 
 @pack.command()
 def table(
-    sources: Annotated[list[str], Argument(help="Parquet, CSV, TSV or JSON Lines files, or folders of them.")],
-    output: Annotated[str, Argument(metavar="OUT", help="A new folder; with splits, it gets one for each.")],
-    key: Annotated[str | None, Option(metavar="COLUMN", help="The samples' keys. Default: the row's number.")] = None,
+    sources: Annotated[list[str], Argument(help="The Parquet, CSV, TSV or JSON Lines files, or folders of them.")],
+    output: SplitOutput,
+    key: Annotated[
+        str | None,
+        Option(metavar="COLUMN", help="Take the samples' keys from this column. The default is the row's number."),
+    ] = None,
     files: Annotated[
-        list[str] | None, Option(metavar="COLUMN", help="Paths of files to pack. Repeat it for more columns.")
+        list[str] | None,
+        Option(metavar="COLUMN", help="Pack the files whose paths are in this column. You can repeat this option."),
     ] = None,
     root: Annotated[
         Path | None,
-        Option(metavar="DIR", help="Paths start here, and must stay under it. Default: the table's folder."),
+        Option(
+            metavar="DIR",
+            help="The paths of --files start at this folder, and must stay under it. "
+            "The default is the table's folder.",
+        ),
     ] = None,
     max_samples: MaxSamples = 10_000,
     max_size: MaxSize = "1GB",
 ) -> None:
-    """Pack the rows of a table. Pictures, audio and files become fields, and the other columns go to json."""
+    """Pack the rows of a table into shards.
+
+    Each row becomes a sample. Its pictures, audio and files become fields, and its other columns go into the field
+    json.
+    """
     from wdsproc.convert.table.pack import TableOptions, pack_table
     from wdsproc.format.storage.addresses import local_path
 
@@ -66,15 +93,16 @@ def table(
 
 @pack.command()
 def motion(
-    sources: Annotated[list[Path], Argument(help="HumanML3D-272, BABEL-272 or BABEL-stream folders.")],
-    output: Annotated[str, Argument(metavar="OUT", help="Gets a new folder for each split.")],
+    sources: Annotated[list[Path], Argument(help="The folders of HumanML3D-272, BABEL-272 or BABEL-stream.")],
+    output: SplitOutput,
     min_frames: Annotated[
-        int | None, Option(min=1, help="Leave out shorter clips. Default: 40 for HumanML3D, else 1.")
+        int | None,
+        Option(min=1, help="Leave out clips with fewer frames. The default is 40 for HumanML3D, and otherwise 1."),
     ] = None,
     max_samples: MaxSamples = 2000,
     max_size: MaxSize = "1GB",
 ) -> None:
-    """Pack motion clips with their captions."""
+    """Pack motion clips and their captions into shards."""
     from wdsproc.convert.motion.pack import pack_motion
     from wdsproc.format.storage.addresses import local_path
 
@@ -84,12 +112,15 @@ def motion(
 
 @pack.command()
 def videos(
-    sources: Annotated[list[Path], Argument(help="Folders laid out as [<split>/][<class>/]<video>.")],
-    output: Annotated[str, Argument(metavar="OUT", help="A new folder; with splits, it gets one for each.")],
+    sources: Annotated[list[Path], Argument(help="The folders of videos, laid out as [<split>/][<class>/]<video>.")],
+    output: SplitOutput,
     max_samples: MaxSamples = 1000,
     max_size: MaxSize = "1GB",
 ) -> None:
-    """Pack videos: each a folder of numbered frames, or a file."""
+    """Pack videos into shards.
+
+    A video is either a video file or a folder of numbered frames.
+    """
     from wdsproc.convert.pack_videos import pack_videos
     from wdsproc.format.storage.addresses import local_path
 
@@ -99,22 +130,38 @@ def videos(
 
 @pack.command()
 def lerobot(
-    sources: Annotated[list[Path], Argument(help="LeRobot datasets: v2.0, v2.1 or v3.0.")],
+    sources: Annotated[list[Path], Argument(help="The folders of LeRobot datasets, in format v2.0, v2.1 or v3.0.")],
     output: Output,
-    unit: Annotated[Literal["frame", "episode"], Option(help="What a sample is.")] = "frame",
-    horizon: Annotated[int | None, Option(min=1, help="Actions in a chunk. Default: one second's.")] = None,
-    delta_timestamps: Annotated[
-        list[str] | None, Option(metavar="FEATURE=S,S,...", help="A window, in seconds. Repeat it, or give JSON.")
+    unit: Annotated[
+        Literal["frame", "episode"], Option(help="Make a sample of each frame, or of each episode.")
+    ] = "frame",
+    horizon: Annotated[
+        int | None,
+        Option(min=1, help="Put this many actions in a frame's chunk. The default is one second of actions."),
     ] = None,
-    episodes: Annotated[str | None, Option(help="Only these, such as 0:40,45.")] = None,
+    delta_timestamps: Annotated[
+        list[str] | None,
+        Option(
+            metavar="FEATURE=S,S,...",
+            help="Store a feature at these offsets from each frame, in seconds. "
+            "Repeat the option for more features, or give a JSON object.",
+        ),
+    ] = None,
+    episodes: Annotated[str | None, Option(help="Pack only these episodes, such as 0:40,45.")] = None,
     no_video: Annotated[bool, Option("--no-video", help="Leave the pictures out.")] = False,
-    tolerance: Annotated[float, Option(min=0, help="Seconds that a picture may be off its timestamp.")] = 1e-4,
-    quality: Annotated[int, Option(min=1, max=100, help="Of the JPEGs that are taken from videos.")] = 95,
+    tolerance: Annotated[
+        float, Option(min=0, help="Accept a video frame that is up to this many seconds from its timestamp.")
+    ] = 1e-4,
+    quality: Annotated[int, Option(min=1, max=100, help="Store the frames of videos as JPEGs of this quality.")] = 95,
     max_samples: MaxSamples = 10_000,
     max_size: MaxSize = "1GB",
 ) -> None:
-    """Pack robot episodes, with a chunk of actions for each frame."""
-    require_extra("lerobot", "pyarrow", *["av"] * (not no_video))
+    """Pack LeRobot episodes into shards.
+
+    By default, each frame becomes a sample, together with the chunk of actions that begins there.
+    """
+    if not no_video:
+        require_extra("lerobot", "av")
     from wdsproc.convert.lerobot.pack import LeRobotOptions, pack_lerobot
     from wdsproc.format.storage.addresses import local_path
 
@@ -132,10 +179,15 @@ def reshard(
     output: Output,
     max_samples: MaxSamples = 10_000,
     max_size: MaxSize = "1GB",
-    shuffle: Annotated[int | None, Option(min=0, metavar="SEED", help="Shuffle all samples.")] = None,
-    scratch: Annotated[Path | None, Option(help="Room for one copy of the data. Default: inside OUT.")] = None,
+    shuffle: Annotated[int | None, Option(min=0, metavar="SEED", help="Shuffle all samples, with this seed.")] = None,
+    scratch: Annotated[
+        Path | None, Option(help="Keep temporary files, up to one copy of the data, in this folder and not inside OUT.")
+    ] = None,
 ) -> None:
-    """Cut a dataset into shards of another size, and perhaps shuffle it."""
+    """Copy a dataset into shards of another size.
+
+    With --shuffle, the samples are also shuffled across all shards.
+    """
     from wdsproc.convert.reshard import reshard
     from wdsproc.convert.writer import describe_written
     from wdsproc.format.storage.addresses import local_path
@@ -145,12 +197,14 @@ def reshard(
 
 
 def _windows(text: str) -> dict[str, list[float]]:
+    """Parse one --delta-timestamps into each feature's offsets in seconds."""
     from pydantic import FiniteFloat, TypeAdapter
 
     feature, _, seconds = text.partition("=")
     try:
         given = json.loads(text) if text.lstrip().startswith("{") else {feature: seconds.split(",")}
-        if all((windows := TypeAdapter(dict[str, list[FiniteFloat]]).validate_python(given)).values()):
+        windows = TypeAdapter(dict[str, list[FiniteFloat]]).validate_python(given)
+        if all(windows.values()):
             return windows
     except ValueError:
         pass

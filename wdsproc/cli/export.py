@@ -10,17 +10,20 @@ from wdsproc.errors import UsageError
 
 export = Typer(help="Write a field as the files that other code reads.", no_args_is_help=True, rich_markup_mode=None)
 
-File = Annotated[Path, Argument(metavar="OUT.npy")]
+File = Annotated[Path, Argument(metavar="OUT.npy", help="The file to write.")]
 
 
 @export.command()
 def latents(
     shards: Shards,
-    output: Annotated[Path, Argument(metavar="OUT", help="A new or empty folder.")],
+    output: Annotated[Path, Argument(metavar="OUT", help="The folder to write. It must be new or empty.")],
     field: From,
-    source: Annotated[str | None, Option(help="Only the samples with this `source` in meta.json.")] = None,
+    source: Annotated[str | None, Option(help="Export only the samples whose meta.json has this `source`.")] = None,
 ) -> None:
-    """A file <id>.npy for each sample, and the end latent beside their folder."""
+    """Write a file <id>.npy for each sample.
+
+    If the step recorded an end latent, that goes into a file beside OUT.
+    """
     from wdsproc.convert.export import export_latents
 
     show(export_latents(shards, output.resolve(), selector(field), source))
@@ -31,9 +34,17 @@ def text_embeddings(
     shards: Shards,
     output: File,
     field: From,
-    captions: Annotated[str | None, Option(metavar="SELECTOR", help="Default: what the step read.")] = None,
+    captions: Annotated[
+        str | None,
+        Option(
+            metavar="SELECTOR", help="Read the captions from this field. The default is the one that the step read."
+        ),
+    ] = None,
 ) -> None:
-    """A pickled dict from each caption's SHA-256 to its embedding."""
+    """Write a pickled dict of the captions' embeddings.
+
+    Its keys are the SHA-256 hashes of the captions.
+    """
     from wdsproc.convert.export import export_text_embeddings
 
     show(export_text_embeddings(shards, _npy_file(output), selector(field), captions))
@@ -41,14 +52,17 @@ def text_embeddings(
 
 @export.command()
 def matrix(shards: Shards, output: File, field: From) -> None:
-    """Any field as one array, with its keys in OUT.keys.txt."""
+    """Write a field of all samples as one array.
+
+    The key of each row goes into OUT.keys.txt.
+    """
     from wdsproc.convert.export import export_matrix
 
     show(export_matrix(shards, _npy_file(output), selector(field)))
 
 
 def _npy_file(path: Path) -> Path:
-    """This also keeps a shard from being overwritten when OUT is forgotten."""
+    """Require a name that ends in .npy, which also keeps a shard from being overwritten when OUT is forgotten."""
     if path.suffix != ".npy" or path.is_dir():
         raise UsageError(f"OUT must be a file whose name ends in .npy, not {path}")
     return path.absolute()

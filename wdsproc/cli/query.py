@@ -12,10 +12,17 @@ from wdsproc.terminal import count, warn
 
 def query(
     shards: Shards,
-    statement: Annotated[str, Argument(metavar="SQL", help="A SELECT from the table samples, in DuckDB's SQL.")],
-    join: Annotated[list[str] | None, Option(metavar="SHARDS", help="An add-on dataset; repeat it.")] = None,
-    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
-    output: Annotated[Path | None, Option(metavar="FILE", help="Write a .parquet or .csv file.")] = None,
+    statement: Annotated[
+        str, Argument(metavar="SQL", help="The SELECT statement, in DuckDB's SQL. The table is `samples`.")
+    ],
+    join: Annotated[
+        list[str] | None,
+        Option(metavar="SHARDS", help="Join this add-on dataset to the samples. You can repeat this option."),
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
+    output: Annotated[
+        Path | None, Option(metavar="FILE", help="Write the result to this .parquet or .csv file.")
+    ] = None,
 ) -> None:
     """Run SQL on the samples' columns."""
     from wdsproc.analysis import query as queries
