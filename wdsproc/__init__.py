@@ -44,8 +44,8 @@ __all__ = [
     "run",
 ]
 
-# Imported on first use, so that `import wdsproc` is quick and never imports torch.
-_HOMES = {
+# Each name is imported from its module on first use, so that `import wdsproc` is quick and never imports torch.
+_MODULE_OF = {
     "run": "engine.run",
     "RunFailed": "engine.summary",
     "RunSummary": "engine.summary",
@@ -67,6 +67,6 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "tlt12":
         return import_module("wdsproc.tlt12")
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'wdsproc' has no attribute {name!r}")
-    return getattr(import_module(f"wdsproc.{_HOMES[name]}"), name)
+    return getattr(import_module(f"wdsproc.{_MODULE_OF[name]}"), name)

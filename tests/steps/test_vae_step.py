@@ -209,8 +209,10 @@ def test_of_a_pipelines_folder_only_the_vae_counts(job):
     assert not job.run().encoded
 
     (job.folder / "pipeline").rename(job.folder / "moved")
-    with pytest.raises(UsageError, match="is no longer there"):
+    with pytest.raises(UsageError, match=r"is no longer there\. .* give its new folder as model="):
         wdsproc.LatentCodec.from_dataset(job.out)
+    with pytest.raises(UsageError, match=r"typo cannot stand for the recorded model .*pipeline\. Use model="):
+        wdsproc.LatentCodec.from_dataset(job.out, model=job.folder / "typo")
     codec = wdsproc.LatentCodec.from_dataset(job.out, model=job.folder / "moved")
     assert codec.decode(torch.zeros(3, 4, 2, 5, dtype=torch.bfloat16)).shape == (3, 16, 40, 3)
     with pytest.raises(UsageError, match=r"takes latents \(4, h, w\) or a batch of them, not \(16, 2, 2\)"):

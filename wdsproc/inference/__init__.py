@@ -1,1 +1,1 @@
-"""Turn stored values back into things: rewards, actions and motion."""
+"""Use a dataset's stored values after training: decode latents and tokens, and compute rewards."""

@@ -1,4 +1,4 @@
-"""`ActionCodec`: between chunks of actions and a dataset's tokens, from what the dataset records alone."""
+"""`ActionCodec` converts between chunks of actions and a dataset's tokens, using only what the dataset records."""
 
 from typing import Any
 
@@ -15,7 +15,10 @@ from wdsproc.steps.encoder import Result
 
 
 class ActionCodec:
-    """Each method takes one chunk or a batch, as arrays or tensors, and gives arrays."""
+    """Encodes and decodes actions exactly as a dataset's step `actions` did.
+
+    Each method takes one chunk or a batch, as arrays or tensors, and returns arrays.
+    """
 
     def __init__(self, entry: dict[str, Any]) -> None:
         self._encoder = ActionsEncoder(entry["options"], entry["constants"])
@@ -25,12 +28,15 @@ class ActionCodec:
 
     @classmethod
     def from_dataset(cls, shards: Addresses, step: str = "fast") -> "ActionCodec":
+        """Load the tokenizer and the statistics that the step of this name used."""
         return cls(step_named(open_dataset(shards).info, step, ACTION_TOKENS))
 
     def encode(self, chunks: Any, state: Any = None) -> tuple[np.ndarray, np.ndarray]:
-        """The tokens and mask that the step would store, for chunks (H, D) or (B, H, D) as it reads them."""
+        """Return the tokens and the mask that the step would store for a chunk (H, D) or a batch (B, H, D)."""
         batch, is_single = _as_batch(chunks, 2, "chunks (H, D) or (B, H, D)")
-        columns = [list(batch), *([self._states(state, len(batch))] if self._is_relative(state) else [])]
+        columns = [list(batch)]
+        if self._is_relative(state):
+            columns.append(self._states(state, len(batch)))
         results = []
         for number, outcome in enumerate(self._encoder(columns, len(batch))):
             if not isinstance(outcome, Result):
@@ -42,11 +48,11 @@ class ActionCodec:
     def decode(
         self, tokens: Any, mask: Any = None, state: Any = None, relaxed: bool = False, horizon: int | None = None
     ) -> np.ndarray:
-        """Float64 actions in their own units, of the dimensions that the step chose.
+        """Return float64 actions in their own units, with the dimensions that the step chose.
 
-        Tokens that do not make one whole chunk raise `SampleError`. With `relaxed`, as for those that
-        were cut, missing high frequencies count as zero and spare values are dropped. Where chunks differ
-        in length, those need their `horizon`.
+        Tokens that do not make one whole chunk raise `SampleError`. With `relaxed`, which suits tokens that were
+        truncated, missing high frequencies count as zero and extra values are dropped. If the dataset's chunks differ
+        in length, such tokens also need `horizon`.
         """
         rows, is_single = _as_batch(tokens, 1, "tokens (L,) or (B, L)")
         masks = np.ones(rows.shape, bool) if mask is None else _as_batch(mask, 1, "a mask like the tokens")[0]
@@ -55,9 +61,13 @@ class ActionCodec:
                 f"decode takes whole numbers and a mask of their shape, not {rows.dtype} and {masks.shape}"
             )
         if self.action_dim is None:
-            raise UsageError("the dataset's chunks differ in width, or it has none, so tokens do not tell a shape")
+            raise UsageError(
+                "the dataset's chunks differ in width, or it has none, so tokens do not tell a shape. "
+                "Make the codec from shards whose chunks have one width"
+            )
         encoder, chunks, horizon = self._encoder, [], horizon or self.horizon
-        may_be_cut = self._cuts and masks.sum(axis=1).max() >= self._max_tokens - 6  # PaliGemma's wrapper may be off.
+        # The caller may have removed PaliGemma's six wrapper tokens, so even a shorter row may have been truncated.
+        may_be_cut = self._cuts and masks.sum(axis=1).max() >= self._max_tokens - 6
         if horizon is None and (relaxed or may_be_cut):
             raise UsageError("this dataset's chunks differ in length, and tokens that were cut hide it. Give `horizon`")
         states = self._states(state, len(rows)) if self._is_relative(state) else None
@@ -81,7 +91,7 @@ class ActionCodec:
         states = _as_array(state)
         states = states.reshape(-1, states.shape[-1])
         if len(states) != count:
-            raise UsageError(f"there are {count} chunks and {len(states)} states")
+            raise UsageError(f"there are {count} chunks and {len(states)} states. Give one state for each chunk")
         return list(states)
 
 
@@ -90,6 +100,7 @@ def _as_array(values: Any) -> np.ndarray:
 
 
 def _as_batch(values: Any, n_axes: int, wanted: str) -> tuple[np.ndarray, bool]:
+    """Return the values with a batch axis, and whether they were a single item of `n_axes` axes."""
     array = _as_array(values)
     if array.ndim not in (n_axes, n_axes + 1) or not array.size:
         raise UsageError(f"expected {wanted}, not {array.shape}")

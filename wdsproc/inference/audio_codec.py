@@ -1,6 +1,4 @@
-"""`AudioCodec`: a dataset's codes back to sound."""
-
-import os
+"""`AudioCodec` decodes a dataset's audio codes back to sound."""
 
 import numpy as np
 import torch
@@ -16,6 +14,8 @@ from wdsproc.steps.recorded import recorded_step
 
 
 class AudioCodec:
+    """Decodes the codes that a dataset's step `audio` stored."""
+
     def __init__(self, step: AudioStep, device: str = "cpu") -> None:
         codec = step.load_model(device)
         assert isinstance(codec, Codec)
@@ -26,14 +26,17 @@ class AudioCodec:
     def from_dataset(
         cls, shards: Addresses, step: str = "codes", model: Address | None = None, device: str = "cpu"
     ) -> "AudioCodec":
-        """With the very codec that the step used. Give `model` if its folder has moved."""
+        """Load the codec that the step of this name used. Give `model` if the codec's folder has moved."""
         entry = step_named(open_dataset(shards).info, step, AUDIO_CODES)
-        found = recorded_step(entry, device, **({} if model is None else {"model": os.fspath(model)}))
+        found = recorded_step(entry, device, model)
         assert isinstance(found, AudioStep)
         return cls(found, device)
 
     def decode(self, codes: np.ndarray | torch.Tensor) -> np.ndarray:
-        """From (T, Q) to float32 (N,) at `sample_rate`. The first few codebooks will do. A batch gives a batch."""
+        """Decode codes (T, Q), or a batch of them, to float32 sound (N,) at `sample_rate`.
+
+        The codes may be those of the first few codebooks only.
+        """
         codec = self._codec
         array = to_numpy(codes) if isinstance(codes, torch.Tensor) else np.asarray(codes)
         if array.ndim not in (2, 3) or array.shape[-1] > codec.width or not array.size or array.dtype.kind not in "iu":
@@ -46,6 +49,6 @@ class AudioCodec:
                 f"codes are from 0 to {codec.codebook_size - 1}, and these are from {array.min()} to {array.max()}"
             )
         batch = torch.from_numpy(array.astype(np.int64)).reshape(-1, *array.shape[-2:]).to(codec.device)
-        with exact_inference():  # One at a time, since a decoder takes many megabytes for each second.
+        with exact_inference():  # Clips are decoded one at a time, because each second takes many megabytes.
             sounds = np.stack([to_numpy(codec.decode(one.T).float()) for one in batch])
         return sounds if array.ndim == 3 else sounds[0]

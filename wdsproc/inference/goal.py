@@ -1,6 +1,5 @@
 """`Goal`: rewards and subgoals for a reinforcement learning loop."""
 
-import os
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,8 @@ _FRAMES_PER_BATCH = 64
 
 
 class Goal:
+    """A goal that `wdsproc goal` computed. It gives frames their rewards, and loads its model only to embed one."""
+
     def __init__(self, stored: StoredGoal, model: Address | None = None, device: str = "cpu") -> None:
         self.goal_emb, self.distance_scale = stored.goal_emb, stored.distance_scale
         self.mean_trajectory = stored.mean_trajectory
@@ -28,40 +29,42 @@ class Goal:
 
     @classmethod
     def load(cls, folder: Address, model: Address | None = None, device: str = "cpu") -> "Goal":
-        """From the folder that `wdsproc goal` wrote. Give `model` if the model's folder has moved."""
+        """Load the goal from the folder that `wdsproc goal` wrote. Give `model` if the model's folder has moved."""
         path = Path(folder).expanduser().absolute()
         stored = StoredGoal.read(path)
         is_experiment = "xirl" in (stored.about["step"] or {}) and (path / "config.yaml").is_file()
         return cls(stored, model or (path if is_experiment else None), device)
 
     def embed(self, frames: Any) -> np.ndarray:
-        """From uint8 RGB (H, W, 3) to (D,), or from (N, H, W, 3) to (N, D), as the dataset's frames were."""
+        """Embed a uint8 RGB frame (H, W, 3) as (D,), or frames (N, H, W, 3) as (N, D), as the dataset's were."""
         (outcome,) = self._encoder([[np.array(frames, order="C")]], _FRAMES_PER_BATCH)
         if not isinstance(outcome, Result):
             raise SampleError(f"the frame cannot be embedded: {outcome}")
         return np.asarray(outcome.outputs[""])
 
     def reward(self, frames: Any) -> Any:
-        """A float for one frame, and an array for several. The demonstrations' first frames average -1."""
+        """Return a float for one frame, or an array for several. The demonstrations' first frames average -1."""
         return self.reward_of_embedding(self.embed(frames))
 
     def reward_of_embedding(self, embeddings: Any) -> Any:
+        """Return the reward of an embedding (D,), or the rewards of several (N, D)."""
         rewards = self._reward(np.atleast_2d(embeddings))
         return float(rewards[0]) if np.ndim(embeddings) == 1 else rewards
 
     def subgoal(self, progress: Any) -> np.ndarray:
-        """The mean trajectory at a point from 0 (the start) to 1 (the goal), or at each of several."""
+        """Return the mean trajectory's embedding at a progress from 0 (the start) to 1 (the goal), or at several."""
         points = np.asarray(progress, np.float64)
         if not ((points >= 0) & (points <= 1)).all():
             raise UsageError(f"progress is from 0 to 1, not {progress}")
         return at_progress(self.mean_trajectory, points).astype(np.float32)
 
     def sample_subgoal(self, rng: np.random.Generator | int | None = None) -> np.ndarray:
-        """The mean trajectory at a uniformly random point."""
-        return self.subgoal((rng if hasattr(rng, "random") else np.random.default_rng(rng)).random())  # type: ignore[union-attr]
+        """Return the mean trajectory's embedding at a uniformly random point. `rng` is a generator or a seed."""
+        generator: Any = rng if hasattr(rng, "random") else np.random.default_rng(rng)
+        return self.subgoal(generator.random())
 
     def __getstate__(self) -> dict[str, Any]:
-        """An environment in another process loads its own model."""
+        """Leave the model out of a pickle, so that an environment in another process loads its own."""
         return {name: value for name, value in vars(self).items() if name != "_encoder"}
 
     @cached_property
@@ -70,8 +73,4 @@ class Goal:
             raise UsageError(
                 "no `frames` step made this goal's embeddings. Embed the frame, and use reward_of_embedding"
             )
-        moved = {} if self._model is None else {"model": os.fspath(self._model)}
-        if moved and (checkpoint := self._step["options"]["checkpoint"]):
-            is_inside = Path(checkpoint).parents[1] == Path(self._step["options"]["model"])
-            moved["checkpoint"] = Path(checkpoint).name if is_inside else checkpoint
-        return load_recorded(self._step, self._device, **moved)
+        return load_recorded(self._step, self._device, self._model)

@@ -1,4 +1,4 @@
-"""`MotionCodec`: a dataset's latents back to motion, and motion to joint positions."""
+"""`MotionCodec` decodes a dataset's latents back to motion, and motion to joint positions."""
 
 import os
 from typing import Any
@@ -18,6 +18,8 @@ from wdsproc.steps.files import local_file
 
 
 class MotionCodec:
+    """Decodes the latents that a dataset's step `motion` stored."""
+
     def __init__(self, decoder: TaeDecoder, constants: dict[str, Any], device: str = "cpu") -> None:
         self._decoder, self._device = decoder, device
         self.mean, self.std = np.array(constants["mean"]), np.array(constants["std"])
@@ -27,23 +29,25 @@ class MotionCodec:
     def from_dataset(
         cls, shards: Addresses, step: str = "tae", checkpoint: Address | None = None, device: str = "cpu"
     ) -> "MotionCodec":
-        """With the statistics and checkpoint that the step used. Give `checkpoint` if that file has moved."""
+        """Load the checkpoint and statistics that the step of this name used. Give `checkpoint` if it has moved."""
         return cls.from_entry(step_named(open_dataset(shards).info, step, MOTION_LATENTS), checkpoint, device)
 
     @classmethod
     def from_entry(cls, entry: dict[str, Any], checkpoint: Address | None = None, device: str = "cpu") -> "MotionCodec":
-        """From the step's entry in `dataset_info.json`."""
+        """Do the same from the step's entry in `dataset_info.json`."""
         options = entry["options"]
         try:
             path = local_file(os.fspath(checkpoint or options["checkpoint"]))
         except UsageError as error:
             raise UsageError(f"{error}. Say where the checkpoint is now, with checkpoint=...") from None
         if digest_of_file(path) != entry["weights_xxh3_128"]:
-            raise UsageError(f"{path} is not the checkpoint that made these latents")
+            raise UsageError(
+                f"{path} is not the checkpoint that made these latents. Name that one, with checkpoint=..."
+            )
         return cls(TaeDecoder(read_checkpoint(path, device), options["dilation_growth"]), entry["constants"], device)
 
     def decode(self, latents: np.ndarray | torch.Tensor) -> np.ndarray:
-        """From one clip's latents (L, Z) to float32 motion in its own units, four frames for each row.
+        """Decode one clip's latents (L, Z) to float32 motion in its own units, four frames for each row.
 
         The end latent, and any padding after it, is left out.
         """
@@ -62,7 +66,7 @@ class MotionCodec:
 
     @staticmethod
     def joints(motion: np.ndarray | torch.Tensor) -> np.ndarray:
-        """From motion in its own units (T, 272) to float32 positions (T, 22, 3) in metres, with y up."""
+        """Convert motion in its own units (T, 272) to float32 joint positions (T, 22, 3) in metres, with y up."""
         frames = _as_array(motion)
         if frames.ndim != 2 or frames.shape[1] != WIDTH:
             raise UsageError(f"joints takes one clip (T, {WIDTH}), not {frames.shape}")

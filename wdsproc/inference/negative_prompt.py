@@ -1,4 +1,4 @@
-"""`negative_prompt`: what stands in for a caption that is dropped in training."""
+"""`negative_prompt` gives the states that replace a caption when training drops it."""
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from wdsproc.steps.contents import PROMPT_STATES, step_named
 
 
 def negative_prompt(shards: Addresses, step: str = "prompt") -> dict[str, torch.Tensor]:
-    """What the pipeline hands to its denoiser when generation is given no negative prompt.
+    """Return what the pipeline hands to its denoiser when generation is given no negative prompt.
 
     The keys are the step's fields, such as `prompt.npy` and `prompt_pooled.npy`, and the dtypes are the stored ones.
     """

@@ -1,1 +1,1 @@
-"""The mathematics. Nothing here knows of shards."""
+"""The models and their mathematics. Nothing here knows about shards."""

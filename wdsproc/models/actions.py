@@ -1,4 +1,4 @@
-"""What happens to a chunk of actions before FAST, and to its tokens afterwards."""
+"""Selecting and normalising a chunk of actions before FAST, and wrapping its tokens afterwards."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -24,15 +24,18 @@ _BOS, _ACTION, _END = [2], [4022, 235292, 235248], [235371, 1]  # "<bos>", "Acti
 
 @dataclass(frozen=True)
 class Selection:
-    """Dimensions are numbered as in the stored chunk."""
+    """Which dimensions of a chunk are kept, and from which the state is subtracted.
+
+    All dimensions are numbered as in the stored chunk.
+    """
 
     dims: Sequence[int] | None = None
     is_relative: bool = False
     relative_dims: Sequence[int] | None = None
-    width: int | None = None  # Of the stored chunk, where statistics tell.
+    width: int | None = None  # The stored chunk's width, if the statistics give it.
 
     def apply(self, chunk: Any, state: Any = None) -> np.ndarray:
-        """The chosen dimensions of (H, D), less the state."""
+        """Return the chosen dimensions of a chunk (H, D), minus the state if the actions are relative."""
         if not (isinstance(chunk, np.ndarray) and chunk.ndim == 2 and chunk.size and chunk.dtype.kind in "iuf"):
             found = f"{chunk.dtype} {chunk.shape}" if isinstance(chunk, np.ndarray) else f"{chunk!r:.60}"
             raise SampleError(f"a chunk is an array of numbers (H, D), not {found}")
@@ -47,7 +50,7 @@ class Selection:
         return chosen - self.offset(state, chosen.shape[1]).astype(chosen.dtype) if self.is_relative else chosen
 
     def offset(self, state: Any, n_chosen: int) -> np.ndarray:
-        """What is subtracted from each chosen dimension."""
+        """Return what is subtracted from each chosen dimension."""
         if not (isinstance(state, np.ndarray) and state.ndim and state.size == state.shape[-1]):
             raise SampleError(f"the state must be one array (D,), not {getattr(state, 'shape', None) or state!r:.60}")
         dims = list(self.dims or range(n_chosen))
@@ -61,7 +64,10 @@ class Selection:
 
 @dataclass(frozen=True)
 class Normalizer:
-    """The formulas' order and precision are LeRobot's and openpi's, since a last bit can change a token."""
+    """Normalises actions.
+
+    Its formulas have LeRobot's and openpi's order and precision, as one bit can change a token.
+    """
 
     method: Normalize
     statistics: Mapping[str, Sequence[float]]  # Of the chosen dimensions.
@@ -98,7 +104,7 @@ class Normalizer:
 
 
 def wrap(ids: list[int], vocabulary: Vocabulary) -> tuple[list[int], slice]:
-    """The sequence to store, and where in it the chunk's own tokens are."""
+    """Return the sequence to store, and the slice of it that holds the chunk's own tokens."""
     if vocabulary == "plain":
         return ids, slice(0, len(ids))
     start = len(_BOS + _ACTION)
@@ -106,9 +112,11 @@ def wrap(ids: list[int], vocabulary: Vocabulary) -> tuple[list[int], slice]:
 
 
 def unwrap(tokens: list[int], vocabulary: Vocabulary) -> list[int]:
-    """The wrapper is optional, so that a model's own output, or the tokens under `code_mask`, will do."""
+    """Undo `wrap`. The wrapper may be absent, as in a model's own output or in the tokens under `code_mask`."""
     if vocabulary == "plain":
         return tokens
     for prefix in (_BOS, _ACTION):
         tokens = tokens[len(prefix) :] if tokens[: len(prefix)] == prefix else tokens
-    return [_PALIGEMMA_LAST - token for token in tokens[: tokens.index(_END[0]) if _END[0] in tokens else None]]
+    if _END[0] in tokens:
+        tokens = tokens[: tokens.index(_END[0])]
+    return [_PALIGEMMA_LAST - token for token in tokens]

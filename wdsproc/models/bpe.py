@@ -8,30 +8,32 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 
 from wdsproc.errors import UsageError
 
+# The pattern by which the byte-level pre-tokenizer cuts a text into pieces. No merge crosses a piece's end.
 _PIECE = regex.compile(
     r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\p{WSpace}\p{L}\p{N}]+|\p{WSpace}+(?!\P{WSpace})|\p{WSpace}+"
 )
-# From here on, what is a letter depends on the Unicode version, and `regex` may have another than `tokenizers`.
-_UNSETTLED = regex.compile(r"[^\x00-\u0377]")
+# Beyond U+0377, what is a letter depends on the Unicode version, in which `regex` and `tokenizers` may differ.
+_VERSION_DEPENDENT = regex.compile(r"[^\x00-\u0377]")
 _BETWEEN_PIECES, _BETWEEN_TEXTS = "\xff", "\xfe"  # UTF-8 never uses these bytes.
 _MERGES_BY_REPLACING = 16
 
 
 class Bpe:
-    """Most of a text is the code for zero, and the first few merges do little but halve those runs.
+    """A BPE tokenizer that gives the same ids as `tokenizers`, but faster on FAST's texts.
 
-    `str.replace` applies them to a whole batch. `tokenizers` then goes on from a text that is a tenth
-    as long, in which each token is one character.
+    Most of such a text is the code for zero, and the first few merges do little but halve those runs. `str.replace`
+    applies them to a whole batch. `tokenizers` then goes on from a text that is a tenth as long, in which each token is
+    one character.
     """
 
     def __init__(self, description: str) -> None:
         try:
-            self._whole = Tokenizer.from_str(description)
+            self._original = Tokenizer.from_str(description)
         except Exception as error:  # It has no narrower class.
-            raise UsageError(f"its tokenizer.json cannot be read: {error}") from None
-        self._whole.no_padding()
-        self._whole.no_truncation()
-        self.description: str = self._whole.to_str()
+            raise UsageError(f"its tokenizer.json cannot be read: {error}. Download it or fit it again") from None
+        self._original.no_padding()
+        self._original.no_truncation()
+        self.description: str = self._original.to_str()
         setup = json.loads(self.description)
         _require_plain(setup)
         ids, byte_of = setup["model"]["vocab"], _byte_of_symbol()
@@ -39,17 +41,18 @@ class Bpe:
         self.bytes_of = {
             id: bytes(map(byte_of.__getitem__, token)) for token, id in ids.items() if set(token) <= byte_of.keys()
         }
+        # Each token stands as one character: a byte as itself, and a merged token as a code point above 0xFFFF.
         char = {token: chr(byte_of.get(token, 0x10000 + id)) for token, id in ids.items()}
         merges = [(char[left], char[right], char[left + right]) for left, right in setup["model"]["merges"]]
         self._replacements = _replacements(merges[:_MERGES_BY_REPLACING])
-        self._gap = max(ids.values(), default=0) + 1
-        vocabulary = {char[token]: id for token, id in ids.items()} | {_BETWEEN_PIECES: self._gap}
+        self._separator_id = max(ids.values(), default=0) + 1
+        vocabulary = {char[token]: id for token, id in ids.items()} | {_BETWEEN_PIECES: self._separator_id}
         vocabulary |= {left + right: vocabulary[merged] for left, right, merged in merges}
-        self._rest = Tokenizer(models.BPE(vocabulary, [merge[:2] for merge in merges], cache_capacity=0))
+        self._after_replacing = Tokenizer(models.BPE(vocabulary, [merge[:2] for merge in merges], cache_capacity=0))
 
     @classmethod
     def train(cls, texts: Iterable[str], vocab_size: int) -> "Bpe":
-        """From all 256 bytes. Without them, one that the texts lack would later be dropped without a word."""
+        """Train a tokenizer whose alphabet is all 256 bytes. A byte outside the alphabet would be dropped silently."""
         tokenizer = Tokenizer(models.BPE())
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         tokenizer.post_processor = processors.ByteLevel(trim_offsets=False)
@@ -67,19 +70,25 @@ class Bpe:
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         if not texts:
             return []
+        # These two surrogates are encoded as the bytes `_BETWEEN_TEXTS` and `_BETWEEN_PIECES`.
         pieces = "\udcfe".join("\udcff".join(_PIECE.findall(text)) for text in texts)
         symbols = pieces.encode(errors="surrogateescape").decode("latin-1")
         for run, merged in self._replacements:
             symbols = symbols.replace(run, merged)
-        encodings = self._rest.encode_batch_fast(symbols.split(_BETWEEN_TEXTS))
+        encodings = self._after_replacing.encode_batch_fast(symbols.split(_BETWEEN_TEXTS))
         return [
-            self._whole.encode(text).ids if _UNSETTLED.search(text) else [id for id in found.ids if id != self._gap]
+            self._original.encode(text).ids
+            if _VERSION_DEPENDENT.search(text)
+            else [id for id in found.ids if id != self._separator_id]
             for text, found in zip(texts, encodings, strict=True)
         ]
 
 
 def _replacements(merges: list[tuple[str, str, str]]) -> list[tuple[str, str]]:
-    """As long as one pass each will do: until a merge makes a token that an earlier one could take."""
+    """Turn the leading merges into string replacements, each of which needs only one pass.
+
+    That ends at the first merge that makes a token which an earlier merge could use.
+    """
     chains: list[list[tuple[str, str]]] = []
     seen: set[str] = set()
     for left, right, merged in merges:
@@ -103,11 +112,14 @@ def _require_plain(setup: dict[str, dict[str, object]]) -> None:
         or any([setup["normalizer"], setup["added_tokens"], splitting["add_prefix_space"]])
         or any(map(setup["model"].get, extras))
     ):
-        raise UsageError("its tokenizer.json is not FAST's: a byte-level BPE without normaliser or special tokens")
+        raise UsageError(
+            "its tokenizer.json is not FAST's: a byte-level BPE without normaliser or special tokens. "
+            "`wdsproc fit actions` makes one"
+        )
 
 
 def _byte_of_symbol() -> dict[str, int]:
-    """A visible byte stands for itself, and the others take the code points from 256 on."""
+    """Map the byte-level alphabet to bytes. A visible byte is its own symbol, and the others are those from 256 up."""
     symbols = sorted(pre_tokenizers.ByteLevel.alphabet())
     visible = [ord(symbol) for symbol in symbols if ord(symbol) < 256]
     return dict(zip(symbols, [*visible, *sorted(set(range(256)) - set(visible))], strict=True))

@@ -1,4 +1,4 @@
-"""How our models compute, on any device."""
+"""Precision and compilation settings that all of our models share."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -34,11 +34,12 @@ def exact_inference() -> Iterator[None]:
 
 
 def exact_dtype(device: str) -> torch.dtype:
+    """Return the most exact float type of a device. Apple's GPU has no float64."""
     return torch.float32 if device == "mps" else torch.float64
 
 
 def compiled(function: _Function, is_wanted: bool) -> _Function:
-    """Shapes are dynamic from the start, since batches differ in size and length."""
+    """Apply `torch.compile` if it is wanted. Shapes are dynamic from the start, because batches differ in size."""
     return cast(_Function, torch.compile(function, dynamic=True)) if is_wanted else function
 
 
@@ -50,5 +51,5 @@ def in_numpy_dtype(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
-    """This waits for the device. An encoder uses `Device.download` instead."""
+    """Copy a tensor to the host. This waits for the device, so an encoder uses `Device.download` instead."""
     return in_numpy_dtype(tensor).numpy(force=True)

@@ -14,20 +14,21 @@ _SURROGATES, _LAST_CODE = (0xD800, 0xDFFF), 0x10FFFF
 
 
 def quantise(chunks: np.ndarray, scale: float) -> np.ndarray:
-    """Whole numbers (B, H, D). Near a tie they depend on SciPy's DCT, and on its running in the input's precision."""
+    """Return the rounded DCT coefficients (B, H, D). Near a tie they depend on SciPy's DCT and on the input's dtype."""
     with np.errstate(all="ignore"):
         rounded: np.ndarray = np.around(dct(chunks, axis=1, norm="ortho") * scale)
     return rounded.astype(np.float64)
 
 
 def as_text(codes: np.ndarray) -> str:
+    """Make the text whose code points are these codes."""
     return codes.astype("<u4").tobytes().decode("utf-32-le")
 
 
 @dataclass
 class Encoded:
     ids: list[list[int] | SampleError]
-    coefficients: np.ndarray  # What the ids stand for, so after clamping.
+    coefficients: np.ndarray  # The values that the ids stand for, which are those after clamping.
     n_clamped: np.ndarray
 
 
@@ -38,7 +39,7 @@ class FastTokenizer:
     min_token: int
 
     def encode(self, chunks: np.ndarray) -> Encoded:
-        """From normalised chunks (B, H, D). One that tokens cannot hold gets an error in place of its ids."""
+        """Tokenise normalised chunks (B, H, D). A chunk that tokens cannot hold gets an error in place of its ids."""
         rounded = quantise(chunks, self.scale)
         codes = np.maximum(rounded - self.min_token, 0)
         unusable = (
@@ -60,7 +61,10 @@ class FastTokenizer:
         return Encoded(ids, codes + self.min_token, (rounded < self.min_token).sum(axis=(1, 2)))
 
     def coefficients(self, ids: Sequence[int], horizon: int | None, width: int, relaxed: bool = False) -> np.ndarray:
-        """One chunk's (H, D). `relaxed` cuts too many and fills too few with 0, which loses high frequencies only."""
+        """Decode one chunk's ids to its coefficients (H, D).
+
+        With `relaxed`, extra values are dropped and missing ones are 0, which loses only high frequencies.
+        """
         try:
             data = b"".join(map(self.bpe.bytes_of.__getitem__, ids))
             text = codecs.getincrementaldecoder("utf-8")().decode(data, final=not relaxed)
@@ -77,7 +81,7 @@ class FastTokenizer:
         return coefficients.reshape(horizon, width)
 
     def restore(self, coefficients: np.ndarray) -> np.ndarray:
-        """Normalised float64 chunks, from coefficients (..., H, D)."""
+        """Turn coefficients (..., H, D) back into normalised float64 chunks."""
         chunks: np.ndarray = idct(coefficients / self.scale, axis=-2, norm="ortho")
         return chunks
 

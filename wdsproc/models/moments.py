@@ -1,4 +1,4 @@
-"""Extremes, mean and spread of each dimension, gathered part by part."""
+"""The minimum, maximum, mean and standard deviation of each dimension. Those of two parts can be added."""
 
 from dataclasses import dataclass
 
@@ -26,5 +26,5 @@ class Moments:
         return Moments(count, low, high, self.mean + share * step, np.sqrt(variance))
 
     def as_json(self) -> dict[str, list[float]]:
-        """As in LeRobot's stats.json."""
+        """Return them in the layout of LeRobot's stats.json."""
         return {name: getattr(self, name).tolist() for name in ("min", "max", "mean", "std")} | {"count": [self.count]}

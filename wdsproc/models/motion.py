@@ -2,12 +2,19 @@
 
 import numpy as np
 
-WIDTH, FPS, FRAMES_PER_LATENT, N_JOINTS = 272, 30, 4, 22
+WIDTH = 272
+FPS = 30
+FRAMES_PER_LATENT = 4
+N_JOINTS = 22
 PARENTS = [-1, 0, 0, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 9, 9, 12, 13, 14, 16, 17, 18, 19]  # Of each joint, in SMPL's order.
 
 
 def joint_positions(motion: np.ndarray) -> np.ndarray:
-    """From motion in its own units (T, 272) to positions (T, 22, 3) in metres, with y up."""
+    """Convert motion in its own units (T, 272) to joint positions (T, 22, 3) in metres, with y up.
+
+    A frame begins with the root's step on the ground (2 numbers), its turn as the first two rows of a rotation matrix
+    (6), and the joints' positions relative to the root's heading (66).
+    """
     motion = np.asarray(motion, np.float64)
     first = _unit(motion[:, 2:5])
     second = _unit(motion[:, 5:8] - first * np.sum(first * motion[:, 5:8], axis=1, keepdims=True))

@@ -11,7 +11,10 @@ _DISTANCES_AT_A_TIME = 1 << 23
 
 
 class NearestRows:
-    """`groups` are videos of like length, by number. Each becomes one padded block."""
+    """Holds reference videos on a device, and finds a row's nearest row in each of them.
+
+    Each of `groups` lists the numbers of videos of similar length, which become one padded block.
+    """
 
     def __init__(self, videos: Sequence[np.ndarray], groups: Iterable[list[int]], device: str) -> None:
         self._device, self._n_videos = device, len(videos)
@@ -30,7 +33,7 @@ class NearestRows:
 
     @exact_inference()
     def __call__(self, queries: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """For (N, D): the mean of each row's neighbours (N, D), and their positions (N, videos)."""
+        """For rows (N, D), return the mean of each row's neighbours (N, D), and their positions (N, videos)."""
         rows = queries.to(self._dtype)
         total = torch.zeros_like(rows)
         positions = torch.empty((len(rows), self._n_videos), dtype=torch.int64, device=self._device)
@@ -41,8 +44,10 @@ class NearestRows:
             starts = torch.arange(0, len(block), stored.shape[1], device=self._device)
             step = max(1, _DISTANCES_AT_A_TIME // len(block))
             for part in (slice(start, start + step) for start in range(0, len(rows), step)):
+                # These are squared distances without the query's own norm, which does not change the nearest row.
                 distances = torch.addmm(norms.flatten(), rows[part], block.T, alpha=-2).view(-1, *norms.shape)
                 is_nearest = distances <= distances.amin(dim=2, keepdim=True) + slack[part, None, None]
-                nearest = positions[part, numbers] = is_nearest.view(torch.uint8).argmax(dim=2)
+                nearest = is_nearest.view(torch.uint8).argmax(dim=2)
+                positions[part, numbers] = nearest
                 total[part] += torch.nn.functional.embedding_bag(nearest + starts, block, mode="sum")
         return total / self._n_videos, positions

@@ -1,4 +1,4 @@
-"""A transformers model's image preprocessing, with Pillow's results but not at its cost."""
+"""A transformers model's image preprocessing, which gives Pillow's results but is faster."""
 
 import math
 from dataclasses import dataclass, replace
@@ -44,11 +44,17 @@ class Preprocessing:
             tuple(np.broadcast_to(processor.image_std if processor.do_normalize else 1.0, 3).tolist()),
         )
         if not preprocessing._agrees_with(processor):
-            raise UsageError(f"wdsproc cannot reproduce its preprocessing ({type(processor).__name__})")
+            raise UsageError(
+                f"wdsproc cannot reproduce its preprocessing ({type(processor).__name__}). "
+                "It can run in a step of your own"
+            )
         return preprocessing
 
     def with_size(self, size: int | tuple[int, int]) -> "Preprocessing":
-        """A pair stretches the picture. One number gives a square, by cropping unless the model stretches."""
+        """Return a copy for another size. A pair stretches the picture, and one number gives a square.
+
+        The square is cropped from the picture, unless the model's own preprocessing stretches.
+        """
         if isinstance(size, tuple):
             return replace(self, size=size, crop=None)
         if isinstance(self.size, tuple):
@@ -100,7 +106,7 @@ class Preprocessing:
         return self.filter != "nearest-exact"
 
     def _shrink_turned(self, frame: np.ndarray, size: tuple[int, int]) -> torch.Tensor:
-        """A turned view is shrunk as it lies in memory, and turned afterwards. The values are the same."""
+        """Shrink a rotated or mirrored view in its memory order, and turn it afterwards. The values are the same."""
         flipped = tuple(axis for axis in (0, 1) if frame.strides[axis] < 0)
         stored = np.flip(frame, flipped)
         if stored.strides[0] < stored.strides[1]:
@@ -126,6 +132,7 @@ class Preprocessing:
         return resampled.add_(0.5).floor_().clamp_(0, 255)
 
     def _agrees_with(self, processor: Any) -> bool:
+        """Compare our result with the processor's own, on a random picture."""
         if isinstance(self.size, tuple) and None in self.size:
             return False
         picture = np.random.default_rng(0).integers(0, 256, (151, 203, 3), np.uint8)
@@ -137,19 +144,19 @@ class Preprocessing:
 
 @lru_cache(maxsize=16)
 def _affine(preprocessing: Preprocessing, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    """Made once, because even so small a copy would wait for all that the GPU has yet to do."""
+    """Return the offset and factor that normalise pixels. They are cached, as copying them would wait for the GPU."""
     mean, std = (torch.tensor(it, device=device).view(3, 1, 1) for it in (preprocessing.mean, preprocessing.std))
     return -mean / std, preprocessing.scale / std
 
 
 def _channels_last(frame: np.ndarray) -> torch.Tensor:
-    """(1, 3, H, W). With the channels last in memory, torch has a vectorised kernel for bytes."""
+    """View a frame as (1, 3, H, W) with its channels last in memory, for which torch has a fast uint8 kernel."""
     batch = np.require(frame, requirements=["C", "W"]).reshape(1, *frame.shape)
     return torch.from_numpy(batch.transpose(0, 3, 1, 2))
 
 
 def _centre(pixels: torch.Tensor, axis: int, length: int) -> torch.Tensor:
-    """The middle of an axis, with black around it if the axis is too short."""
+    """Crop an axis to its middle, or pad it with black if it is too short."""
     spare = pixels.shape[axis] - length
     if spare >= 0:
         return pixels.narrow(axis, spare // 2, length)

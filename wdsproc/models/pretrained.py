@@ -1,4 +1,4 @@
-"""What loading any transformers model has in common."""
+"""Helpers for loading and running any transformers model."""
 
 import logging
 from collections.abc import Iterable, Iterator
@@ -13,7 +13,7 @@ from wdsproc.errors import UsageError, name_some
 
 
 def load_quietly() -> None:
-    """Reports on unused weights and loading bars would bury the run's own progress. Errors still show."""
+    """Silence transformers' loading bars and reports, which would bury the run's progress. Errors still show."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     logging.getLogger("sentence_transformers").setLevel(logging.ERROR)
@@ -21,12 +21,15 @@ def load_quietly() -> None:
 
 @contextmanager
 def noting_missing_weights() -> Iterator[list[str]]:
-    """The weights that transformers leaves random in the models loaded within this, also by another library."""
+    """Collect the names of the weights that transformers leaves random, in any model loaded within this block.
+
+    It patches `from_pretrained`, because sentence-transformers calls that itself and does not pass the report on.
+    """
     missing: list[str] = []
     from_pretrained = transformers.PreTrainedModel.from_pretrained.__func__
 
     def noting(model_class: type, *arguments: Any, **options: Any) -> Any:
-        model, report = from_pretrained(model_class, *arguments, **options | {"output_loading_info": True})
+        model, report = from_pretrained(model_class, *arguments, **(options | {"output_loading_info": True}))
         missing.extend(name for name in report["missing_keys"] if not name.endswith("num_batches_tracked"))
         return (model, report) if options.get("output_loading_info") else model
 
@@ -44,12 +47,12 @@ def refuse_missing_weights(names: Iterable[str]) -> None:
 
 @contextmanager
 def masks_unread() -> Iterator[None]:
-    """transformers reads each attention mask to see whether it can be left out, and that waits for the device."""
+    """Stop transformers from checking whether an attention mask can be left out, which would wait for the device."""
     originals = {name: ALL_MASK_ATTENTION_FUNCTIONS[name] for name in ("sdpa", "eager")}
 
     def without_reading(make_mask: Any) -> Any:
         never_skip = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-        return lambda *arguments, **options: make_mask(*arguments, **options | never_skip)
+        return lambda *arguments, **options: make_mask(*arguments, **(options | never_skip))
 
     ALL_MASK_ATTENTION_FUNCTIONS.update({name: without_reading(function) for name, function in originals.items()})
     try:

@@ -20,7 +20,7 @@ Features = dict[str, Any]  # What the network takes.
 
 
 class SentenceModel:
-    """The tokenizer is not safe to use from two threads at once."""
+    """A sentence-transformers model. Its tokenizer is not safe to use from two threads at once."""
 
     def __init__(
         self,
@@ -54,6 +54,7 @@ class SentenceModel:
         # Two captions of different lengths show what the network takes, and how that is padded.
         self._example = self._preprocess(["a", "a b c d e f g h"])
         self._names = [name for name, value in self._example.items() if torch.is_tensor(value)]
+        # If we cannot pad the model's inputs ourselves, `pad` has the model tokenise the whole batch again.
         self.tokenises_to_pad = not (self.has_tokens and self._has_plain_padding())
 
     @property
@@ -78,7 +79,7 @@ class SentenceModel:
         return tokenised
 
     def pad(self, batch: Sequence[Tokenised]) -> torch.Tensor | Features:
-        """One tensor (F, N, L), so that a batch is one copy to the device."""
+        """Pad a batch into one tensor (features, N, L) if the model allows, so that it is one copy to the device."""
         if self.tokenises_to_pad:
             return self._preprocess([tokenised.caption for tokenised in batch])
         longest = max(tokenised.length for tokenised in batch)
@@ -93,7 +94,7 @@ class SentenceModel:
 
     @exact_inference()
     def __call__(self, batch: torch.Tensor | Features, per_token: bool) -> list[torch.Tensor]:
-        """The embeddings (N, D); or those of the tokens (N, L, D), with their ids and mask."""
+        """Return the embeddings (N, D) or, with `per_token`, the tokens' embeddings (N, L, D), ids and mask."""
         if isinstance(batch, torch.Tensor):
             features = self._example | dict(zip(self._names, self._device.upload(batch), strict=True))
         else:
@@ -119,7 +120,7 @@ class SentenceModel:
         return all(tensor.shape == mask.shape and tensor.dtype == torch.int64 for tensor in tensors)
 
     def _uncut_length(self, caption: str) -> int:
-        """In words, for a model without a transformers tokenizer."""
+        """Count a caption's tokens before truncation. Without a transformers tokenizer, count its words."""
         if not self.has_tokens:
             return len(caption.split()) + 1
         return len(self._tokenizer((self._prompt or "") + caption, truncation=False, verbose=False)["input_ids"])
@@ -131,7 +132,7 @@ class SentenceModel:
         self.network.max_seq_length = max_tokens
 
     def _take_tokens_from(self, layer: int) -> None:
-        """The modules that follow the transformer, such as the pooling, then get that layer's states."""
+        """Make the modules after the transformer, such as the pooling, get the states of this layer."""
         first = self.network[0]
         if getattr(first, "module_output_name", None) != "token_embeddings" or not self.has_tokens:
             raise UsageError("it has no layers of token states, so `layer` does not apply")

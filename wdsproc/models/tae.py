@@ -21,8 +21,10 @@ _LOGVAR_RANGE = (-30.0, 20.0)
 
 
 class _Checkpoint(dict[str, Tensor]):
+    """Weights by name, where a missing one is a usage error."""
+
     def __missing__(self, name: str) -> Tensor:
-        raise UsageError(f"the checkpoint lacks tae.{name}, so it is not a whole causal TAE")
+        raise UsageError(f"the checkpoint lacks tae.{name}, so it is not a whole causal TAE. Name another `checkpoint`")
 
 
 def read_checkpoint(path: Path, device: str = "cpu", dtype: torch.dtype = torch.float32) -> Weights:
@@ -30,17 +32,22 @@ def read_checkpoint(path: Path, device: str = "cpu", dtype: torch.dtype = torch.
         weights = torch.load(path, map_location="cpu", weights_only=True)["net"]
         named = [(name.removeprefix("tae."), tensor.to(dtype)) for name, tensor in weights.items()]
     except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, TypeError, AttributeError):
-        raise UsageError(f"{path} is not a causal TAE checkpoint, which holds only tensors under 'net'") from None
+        raise UsageError(
+            f"{path} is not a causal TAE checkpoint, which holds only tensors under 'net'. "
+            "Download it again, or name another `checkpoint`"
+        ) from None
     return _Checkpoint((name, tensor.to(device)) for name, tensor in named)
 
 
 class _Convolution:
+    """A causal convolution over time, computed as one matrix product for each tap."""
+
     def __init__(self, weights: Weights, name: str, dilation: int = 1, stride: int = 1) -> None:
         weight, self._bias = weights[f"{name}.weight"], weights[f"{name}.bias"]
         outputs, inputs, *_ = weight.shape
         # With a stride, each `stride` frames become one wide frame. A linear layer is a single tap.
         taps = weight.reshape(outputs, inputs, -1, stride).permute(2, 3, 1, 0).flatten(1, 2)
-        self._taps = taps.flip(0).contiguous()  # The present first.
+        self._taps = taps.flip(0).contiguous()  # The first tap is now that of the current frame.
         self._dilation, self.stride, self.inputs, self.outputs = dilation, stride, inputs, outputs
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -56,7 +63,7 @@ class _Convolution:
 
 class _ResidualStack:
     def __init__(self, weights: Weights, name: str, dilation_growth: int) -> None:
-        depth = len(_numbers(weights, "encoder.model.2.1.model.{}.conv2.bias"))  # Every stack has the same.
+        depth = len(_numbers(weights, "encoder.model.2.1.model.{}.conv2.bias"))  # All stacks are equally deep.
         blocks = [f"{name}.model.{number}" for number in range(max(depth, 1))]
         self._blocks = [
             (_Convolution(weights, f"{block}.conv1", dilation_growth**power), _Convolution(weights, f"{block}.conv2"))
@@ -120,10 +127,11 @@ class TaeDecoder:
 
 
 def _strides(weights: Weights) -> dict[int, int]:
-    """By stage. A stage's kernel is twice its stride."""
+    """Return each stage's stride, by the stage's number. A stage's kernel is twice its stride."""
     key = "encoder.model.{}.0.conv.weight"
     return {stage: weights[key.format(stage)].shape[2] // 2 for stage in _numbers(weights, key, start=2)}
 
 
 def _numbers(weights: Weights, key: str, start: int = 0) -> list[int]:
+    """List the consecutive numbers from `start` that make the template `key` the name of a weight."""
     return list(takewhile(lambda number: key.format(number) in weights, count(start)))

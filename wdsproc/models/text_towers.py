@@ -15,7 +15,7 @@ from wdsproc.models.transfer import Device
 
 
 class TextTower:
-    """It is used like a `SentenceModel`. The tokenizer is not safe to use from two threads at once."""
+    """A text tower with the methods of `SentenceModel`. Its tokenizer is not safe to use from two threads at once."""
 
     has_tokens, tokenises_to_pad = True, False
 
@@ -79,7 +79,7 @@ class TextTower:
 
     @exact_inference()
     def __call__(self, batch: Any, per_token: bool) -> list[torch.Tensor]:
-        """The network gets no mask. SigLIP was trained without one, and no token of CLIP sees those after it."""
+        """Run the network without a mask: SigLIP was trained without one, and CLIP's tokens never see later ones."""
         ids, mask = self._device.upload(batch)
         with masks_unread() if self._device.is_gpu else nullcontext():
             output = self.network(input_ids=ids, output_hidden_states=self._layer is not None)
@@ -90,7 +90,7 @@ class TextTower:
 
 
 def embed_with_text_tower(location: str, revision: str | None, text: str) -> np.ndarray:
-    """One text, on the CPU."""
+    """Embed one text on the CPU."""
     tower = TextTower(location, revision, Device("cpu"), "float32")
     (embeddings,) = tower(tower.pad(tower.tokenise([text])), per_token=False)
     return to_numpy(embeddings[0])

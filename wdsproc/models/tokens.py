@@ -8,11 +8,13 @@ from wdsproc.errors import UsageError
 
 
 class Tower(NamedTuple):
+    """How one family's text tower is loaded and fed."""
+
     model_class: str
     pooled_output: str
     # It pools its last position, so it needs the padding that it was trained with.
     needs_full_length: bool = False
-    # It learnt from lower case, and its tokenizer may keep capitals.
+    # It was trained on lower case, although its tokenizer may keep capitals.
     needs_lower_case: bool = False
 
 
@@ -25,6 +27,8 @@ TOWERS = {
 
 
 class Tokenised(NamedTuple):
+    """One caption's tokens, before padding."""
+
     caption: str
     length: int
     was_cut: bool

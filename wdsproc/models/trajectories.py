@@ -1,4 +1,4 @@
-"""What can be said of a video's embeddings (T, D). No torch here."""
+"""Interpolation, rewards and Kendall's tau for a video's embeddings (T, D). This needs no torch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ def as_trajectory(value: Any, width: int | None = None) -> np.ndarray:
 
 
 def at_progress(rows: np.ndarray, progress: np.ndarray) -> np.ndarray:
-    """Rows between the first (0) and the last (1), by linear interpolation."""
+    """Interpolate linearly between the rows, where the progress 0 is the first row and 1 is the last."""
     position = progress * (len(rows) - 1)
     before = np.floor(position).astype(int)
     share = (position - before)[..., None]
@@ -37,7 +37,7 @@ class Reward:
     is_classifier: bool = False
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
-        """From (T, D) to float64 (T,). A classifier's reward is its probability, and needs no goal."""
+        """Return the float64 rewards (T,) of embeddings (T, D). A classifier's reward is its probability."""
         rows = as_trajectory(rows, self.goal_emb.shape[1]).astype(np.float64)
         if self.is_classifier:
             return np.asarray(np.exp(-np.logaddexp(0, -rows[:, 0])))
@@ -45,7 +45,10 @@ class Reward:
 
 
 def kendalls_tau(videos: Sequence[np.ndarray], distance: str) -> float:
-    """How well nearest neighbours keep the order of time: the mean tau-b of the pairs that have one, else 0."""
+    """Measure how well nearest neighbours keep the order of time.
+
+    This is the mean tau-b over the pairs of videos for which it is defined, or 0 if there is no such pair.
+    """
     from scipy.spatial.distance import cdist
     from scipy.stats import kendalltau
 

@@ -47,7 +47,7 @@ class Device:
         return buffer.to(self.name)
 
     def download(self, tensor: "torch.Tensor") -> Download:
-        """Nothing may write to the tensor afterwards."""
+        """Begin to copy a tensor to the host. Nothing may write to the tensor afterwards."""
         from wdsproc.models.device import to_numpy
 
         return Download(to_numpy(tensor))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import transformers
 
-# At the top of transformers 5.17, this name asks for torchvision.
+# Importing this name from the top of transformers 5.17 would require torchvision.
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from wdsproc.errors import UsageError
@@ -18,7 +18,7 @@ from wdsproc.models.pretrained import load_quietly, noting_missing_weights, refu
 @dataclass(frozen=True)
 class _Family:
     model_class: str
-    global_output: str | None = "pooler_output"  # None: the class token.
+    global_output: str | None = "pooler_output"  # None stands for the class token.
     fixed_size: bool = False  # Its position embeddings fit one size unless it is told to interpolate them.
     options: dict[str, Any] = field(default_factory=dict)
 
@@ -63,7 +63,7 @@ class VisionModel:
         )
 
     def __call__(self, pixels: torch.Tensor, patches: bool) -> torch.Tensor:
-        """Float32 (N, D), or (N, P, D) with the patches row by row."""
+        """Return float32 features (N, D) or, with `patches`, (N, P, D) with the patches row by row."""
         height, width = pixels.shape[2:]
         options = {}
         if self._family.fixed_size and not height == width == self._config.image_size:
@@ -76,6 +76,7 @@ class VisionModel:
         elif hidden.ndim == 4:
             features = hidden.flatten(2).transpose(1, 2)
         else:  # The class and register tokens come first.
-            features = hidden[:, -(height // self._config.patch_size) * (width // self._config.patch_size) :]
+            n_patches = (height // self._config.patch_size) * (width // self._config.patch_size)
+            features = hidden[:, -n_patches:]
         # A view would keep all of the hidden state alive.
         return features.to(torch.float32, memory_format=torch.contiguous_format, copy=True)

@@ -18,9 +18,10 @@ from wdsproc.models.xirl_config import XirlModelConfig
 
 Weights = Mapping[str, Tensor]
 
+_ADVICE = "Use the config.yaml that it was trained with"
 _WIDTHS = (64, 128, 256, 512)
 _IN_BACKBONE = {"conv1": 0, "bn1": 1, "layer1": 4, "layer2": 5, "layer3": 6, "layer4": 7}
-_BATCH_NORM = {"weight": 1.0, "bias": 0.0, "running_mean": 0.0, "running_var": 1.0}  # With each one's start.
+_BATCH_NORM = {"weight": 1.0, "bias": 0.0, "running_mean": 0.0, "running_var": 1.0}  # With initial values.
 
 
 @dataclass(frozen=True)
@@ -35,13 +36,14 @@ class Stretch:
     output_size = resized_size
 
     def shrinks_on_host(self, height: int, width: int) -> bool:
-        """Where it saves most of the copy. For smaller frames, the host would spend longer on it than on decoding."""
+        """Shrink on the host only where that saves most of the copy. Otherwise it would take longer than decoding."""
         return height * width > 4 * math.prod(self.size)
 
     def shrink(self, frame: np.ndarray) -> np.ndarray:
         """From uint8 (H, W, 3) to uint8 (h, w, 3). NumPy keeps to one core, which torch would not."""
         left, right, left_weight, right_weight = _taps(frame.shape[1], self.size[1])
         upper, lower, upper_weight, lower_weight = _taps(frame.shape[0], self.size[0])
+        # The shifts and the added 2 are OpenCV's fixed-point rounding.
         total = np.full((*self.size, 3), 2, np.int32)
         for rows, weight in ((frame[upper], upper_weight), (frame[lower], lower_weight)):
             blended = rows.take(left, 1) * left_weight[:, None] + rows.take(right, 1) * right_weight[:, None]
@@ -87,12 +89,12 @@ def _taps(before: int, after: int) -> tuple[np.ndarray, ...]:
 
 @lru_cache(maxsize=1024)
 def _taps_on_device(before: int, after: int, device: torch.device) -> tuple[Tensor, ...]:
-    """Cached, because even so small a copy would wait for all that the GPU has yet to do."""
+    """Return `_taps` on a device. They are cached, because even so small a copy would wait for the GPU."""
     return tuple(torch.from_numpy(column).to(device) for column in _taps(before, after))
 
 
 class XirlModel:
-    """Batch norm is folded into the convolutions, which run channels last."""
+    """An XIRL ResNet-18 for inference. Batch norm is folded into the convolutions, which run channels last."""
 
     def __init__(self, config: XirlModelConfig, checkpoint: Path | None, device: str, precision: str) -> None:
         weights = _untrained(config) if checkpoint is None else _read_checkpoint(checkpoint, config)
@@ -107,9 +109,9 @@ class XirlModel:
         self._head = {name: weights[name].to(device, torch.float32) for name in _head_shapes(config)}
 
     def __call__(self, pixels: Tensor, patches: bool = False) -> Tensor:
-        """Float32 (N, D)."""
+        """Return float32 embeddings (N, D). `patches` is there only to match `VisionModel`."""
         x = self._convolve("conv1", pixels.to(self._dtype).contiguous(memory_format=torch.channels_last))
-        x = functional.max_pool2d(x, 3, 2, 1).relu_()  # The same as the other way round, on a quarter as much.
+        x = functional.max_pool2d(x, 3, 2, 1).relu_()  # Pooling before the ReLU gives the same, with less work.
         for block in (f"layer{stage}.{number}" for stage in range(1, 5) for number in range(2)):
             shortcut = (
                 self._convolve(f"{block}.downsample.0", x) if f"{block}.downsample.0" in self._convolutions else x
@@ -127,7 +129,7 @@ class XirlModel:
 
 
 def _layers() -> Iterator[tuple[str, str, tuple[int, ...], int]]:
-    """Each convolution's standard name, its batch norm's, its shape and its stride."""
+    """Yield each convolution's torchvision name, its batch norm's name, its shape and its stride."""
     yield "conv1", "bn1", (64, 3, 7, 7), 2
     for stage, (inputs, width) in enumerate(zip((64, *_WIDTHS), _WIDTHS, strict=False), 1):
         first, second = f"layer{stage}.0", f"layer{stage}.1"
@@ -154,6 +156,7 @@ def _shapes(config: XirlModelConfig) -> dict[str, tuple[int, ...]]:
 
 
 def _stored_name(name: str, config: XirlModelConfig) -> str:
+    """Translate a weight's torchvision name to its name in an XIRL checkpoint."""
     top, dot, rest = name.partition(".")
     if config.model_type == "resnet18_linear_ae" or not dot:
         return name
@@ -161,25 +164,30 @@ def _stored_name(name: str, config: XirlModelConfig) -> str:
 
 
 def _read_checkpoint(path: Path, config: XirlModelConfig) -> Weights:
-    """By standard name."""
+    """Read and check a checkpoint's weights, and return them by their torchvision names."""
     try:
         stored = {**torch.load(path, map_location="cpu", weights_only=True)["model"]}
     except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, TypeError, ValueError, OSError):
-        raise UsageError(f"{path} is cut, or is not an XIRL checkpoint, which holds tensors under 'model'") from None
+        raise UsageError(
+            f"{path} is cut, or is not an XIRL checkpoint, which holds tensors under 'model'. "
+            "Copy it again, or choose another with `checkpoint`"
+        ) from None
     weights = {}
     for name, shape in _shapes(config).items():
-        tensor = weights[name] = stored.pop(key := _stored_name(name, config), None)
+        key = _stored_name(name, config)
+        tensor = weights[name] = stored.pop(key, None)
         if not isinstance(tensor, Tensor) or tensor.shape != shape:
             found = f"has {key} of shape {tuple(tensor.shape)}" if isinstance(tensor, Tensor) else f"lacks {key}"
-            raise UsageError(f"{path} {found}, and config.yaml's {config.model_type} needs it as {shape}")
+            raise UsageError(f"{path} {found}, and config.yaml's {config.model_type} needs it as {shape}. {_ADVICE}")
         if not tensor.isfinite().all():
-            raise UsageError(f"{key} in {path} holds NaN or infinity")
-    for key in {"logit_scale", "encoder.weight"} & stored.keys():
-        raise UsageError(f"{path} has {key}, which the model in config.yaml does not")
+            raise UsageError(f"{key} in {path} holds NaN or infinity. Choose an earlier one with `checkpoint`")
+    if unexpected := {"logit_scale", "encoder.weight"} & stored.keys():
+        raise UsageError(f"{path} has {min(unexpected)}, which the model in config.yaml does not. {_ADVICE}")
     return weights
 
 
 def _untrained(config: XirlModelConfig) -> Weights:
+    """Return seeded random weights, for a baseline."""
     random, weights = np.random.RandomState(0), {}  # The same numbers in every version, unlike torch's.
     for name, shape in _shapes(config).items():
         if len(shape) > 1:

@@ -19,6 +19,7 @@ class XirlModelConfig(BaseModel):
 
 
 def _at(path: str, default: Any) -> Any:
+    """Declare a field that is read from a dotted path in config.yaml."""
     return Field(default, validation_alias=AliasPath(*path.split(".")))
 
 
@@ -34,7 +35,7 @@ class XirlConfig(BaseModel, coerce_numbers_to_str=True):
 
 
 class _Loader(yaml.SafeLoader):
-    pass
+    """A safe loader that also reads the Python tuples in XIRL's config.yaml, as lists."""
 
 
 _Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.yaml_constructors["tag:yaml.org,2002:seq"])
@@ -56,13 +57,13 @@ def read_config(folder: Path) -> XirlConfig:
 
 
 def checkpoints(folder: Path) -> list[Path]:
-    """The newest last."""
+    """List the experiment's checkpoints, with the newest last."""
     numbered = (path for path in folder.glob("checkpoints/*.ckpt") if path.stem.isdecimal())
     return sorted(numbered, key=lambda path: int(path.stem))
 
 
 def find_checkpoint(folder: Path, named: str | None) -> Path:
-    """The newest, or one that is named by its step, its file name or its absolute path."""
+    """Return the checkpoint that is named by its step, its file name or its absolute path, or else the newest."""
     found = checkpoints(folder)
     if named is None and found:
         return found[-1]

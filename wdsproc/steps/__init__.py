@@ -1,4 +1,7 @@
-"""Steps: fields in, fields out. They know nothing of tars, queues or ranks, and import a model only to load it."""
+"""A step reads fields and writes new ones.
+
+It knows nothing of tars or queues, and imports its model only to load it.
+"""
 
 from wdsproc.steps.base import Step
 from wdsproc.steps.builtin.actions.step import ActionsStep

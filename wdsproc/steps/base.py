@@ -1,4 +1,4 @@
-"""What the engine needs from a step: its options, its identity, and an encoder."""
+"""The interface that the engine needs from a step: its options, its identity, and an encoder."""
 
 import json
 from abc import ABC, abstractmethod
@@ -48,15 +48,15 @@ def recipe_folder(validation: ValidationInfo) -> Path:
 class Upstream:
     """What is known of a step's input before any sample is read."""
 
-    infos: Sequence[Info] = ()  # Of each input folder.
+    infos: Sequence[Info] = ()  # The dataset_info.json of each input folder.
     outputs: Collection[str] = ()  # The run's output folders.
-    add_on_infos: Sequence[Info] = ()  # Of each folder that `join` names.
+    add_on_infos: Sequence[Info] = ()  # The same for each folder that `join` names.
     # For each selector, the steps that wrote what it reads, as `dataset_info.json` has them.
     made_by_selector: Sequence[Sequence[dict[str, Any]]] = ()
 
     @property
     def made_by(self) -> Sequence[dict[str, Any]]:
-        """For a step that has one selector."""
+        """The steps that wrote what the first selector reads."""
         return self.made_by_selector[0] if self.made_by_selector else ()
 
 
@@ -70,15 +70,19 @@ class Contents:
 
 
 class Step(BaseModel, ABC):
-    """A step's entry in the recipe."""
+    """A step's entry in the recipe.
+
+    A step is immutable. Before a run, `settled` and then `bound` return completed copies of it. The engine hashes the
+    last copy's `identity` into a fingerprint, and each worker calls `load` to get an encoder.
+    """
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    # Raised whenever the same options come to give other values, and when a default changes.
+    # Raise this whenever the same options come to give other values, or a default changes.
     values_version: ClassVar[int] = 1
     # Options that do not change values, or that `identity` replaces with what they stand for.
     not_identifying: ClassVar[set[str]] = {"batch_size", "compile"}
-
+    # Options that `provenance` leaves out of the recorded options.
     not_recorded: ClassVar[set[str]] = {"use", "batch_size", "compile", "precision", "revision"}
     # Options that YAML must not take for numbers, besides `version` and `revision`.
     read_as_text: ClassVar[tuple[str, ...]] = ()
@@ -94,17 +98,17 @@ class Step(BaseModel, ABC):
 
     @classmethod
     def contents(cls, options: Mapping[str, Any]) -> Contents:
-        """From the options that `provenance` recorded, so that it is known for every dataset."""
+        """Say what the main field is. This needs only the recorded options, so it also works for old datasets."""
         return Contents()
 
     @property
     def title(self) -> str:
-        """What is loaded, for messages."""
+        """The name of what the step loads, for messages."""
         return self.use
 
     @property
     def needs(self) -> Needs:
-        """How its fields are read, where `from` does not say."""
+        """How the step's fields are decoded, where `from` does not say."""
         return Needs(arrays=True)
 
     @property
@@ -120,27 +124,30 @@ class Step(BaseModel, ABC):
 
     @property
     def suffixes(self) -> list[str] | None:
-        """What follows the step's name in each field that it writes; None if only running it can tell."""
+        """What follows the step's name in each field that it writes, or None if only running it can tell."""
         return [".npy"]
 
     def settled(self, pins: Pins) -> Self:
-        """A copy with the defaults that depend on the machine or the day filled in."""
+        """Return a copy with the defaults that can vary between runs filled in, such as precision and revision."""
         step = self.model_copy(update={"precision": self.precision or "float32"})
         step._picture_rules = pins.picture_rules()
         return step
 
     def bound(self, upstream: Upstream) -> Self:
-        """A settled step, completed from its input and checked against it."""
+        """Check a settled step against its input, and return it with whatever it takes from there."""
         return self
 
     def identity(self, pins: Pins) -> dict[str, Any]:
-        """All that decides a settled step's values. Defaults stay out, so a new option changes no old fingerprint."""
+        """Return all that decides a settled step's values.
+
+        Options that have their default are left out, so that adding an option changes no existing fingerprint.
+        """
         options = self.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude=self.not_identifying)
         selectors = self.selectors[: len(self.sources)]
         return options | {"from": [selector.identity for selector in selectors], "values_version": self.values_version}
 
     def provenance(self, pins: Pins) -> dict[str, Any]:
-        """What `dataset_info.json` says about a settled step, beside its fingerprint and fields."""
+        """Return what `dataset_info.json` records about a settled step, beside its fingerprint and fields."""
         options = self.model_dump(mode="json", by_alias=True, exclude=self.not_recorded)
         if len(self.sources) == 1:
             options["from"] = self.sources[0]
@@ -150,23 +157,23 @@ class Step(BaseModel, ABC):
         return entry
 
     def summarise(self, counts: Mapping[str, float]) -> dict[str, Any]:
-        """What to report, from the sums of its results' counts."""
+        """Turn the sums of the results' counts into the figures that a run reports."""
         return dict(counts)
 
     def default_batch_size(self, on_gpu: bool) -> int:
-        """In rows. A step that needs no device has no batches."""
+        """Return the number of rows in a batch. A step that needs no device has no batches."""
         return 1
 
     def own_files(self) -> list[Path]:
-        """What a node must be sent, if it lacks them, to run a user's step."""
+        """List the files that a cluster's node needs to run a user's step."""
         return []
 
     def hidden_files(self) -> dict[str, Path]:
-        """The dot files in the folders that it reads, by names that stay the same when those folders move."""
+        """List the dot files in the folders that the step reads, by names that stay the same when those move."""
         return {}
 
     def copied_to(self, root: Path) -> Self:
-        """The step on a node where those files are under this root."""
+        """Return the step for a node on which `own_files` have been copied under this root."""
         return self
 
     @abstractmethod

@@ -15,19 +15,19 @@ class Row:
     """What `batch_size` counts: one frame, caption or clip. A sample has any number of rows."""
 
     input: Any
-    nbytes: int  # Of its input, and of its output too if that is known to be larger.
+    nbytes: int  # The size of its input, and of its output too if that is known to be larger.
     shape: Hashable = None  # Only rows of one shape share a batch.
-    length: int = 1  # Where a batch is padded to its longest row.
+    length: int = 1  # This matters where a batch is padded to its longest row.
     output: Any = None
     # Samples with the same content may share a row, which is then computed once.
-    is_taken: bool = False
-    is_waiting: bool = False  # For its batch to fill.
+    is_taken: bool = False  # It has been added to a batch, or computed already.
+    is_waiting: bool = False  # Its batch is not full yet.
     owner: Any = None  # The sample that brought it, until it has been computed.
 
 
 @dataclass(frozen=True)
 class Padding:
-    """For a model that pads its rows. Many rows are sorted by length, so that little of the work is padding."""
+    """How a model that pads its rows is batched. Many rows are sorted by length, so that there is little padding."""
 
     usual_length: int  # A batch of longer rows holds fewer than `batch_size`.
     rows_to_sort: int
@@ -41,8 +41,10 @@ class BatchSize:
         self.full = self.current = chosen or default
         self.is_exact = chosen is not None and padding is None  # Large rows do not make a batch smaller.
         self._padding = padding
-        self._most_bytes = math.inf if self.is_exact else _GPU_BATCH_BYTES if on_gpu else _CPU_BATCH_BYTES
-        self._patience, self._n_fitted = _BATCHES_BEFORE_FULL_SIZE, 0
+        self._most_bytes: float = _GPU_BATCH_BYTES if on_gpu else _CPU_BATCH_BYTES
+        if self.is_exact:
+            self._most_bytes = math.inf
+        self._batches_before_retry, self._n_fitted = _BATCHES_BEFORE_FULL_SIZE, 0
 
     def is_enough(self, n_rows: int, nbytes: int) -> bool:
         """Whether so many rows of one shape should be cut into batches now."""
@@ -51,6 +53,7 @@ class BatchSize:
         return n_rows >= self.current or nbytes >= self._most_bytes
 
     def cut(self, rows: list[Row]) -> list[list[Row]]:
+        """Split rows of one shape into batches of the current size."""
         size, padding = self.current, self._padding
         if padding is None:
             return [rows[start : start + size] for start in range(0, len(rows), size)]
@@ -60,7 +63,7 @@ class BatchSize:
         return [[rows[position] for position in batch] for batch in batches]
 
     def lower(self, rows: list[Row]) -> None:
-        """These rows, two or more, did not fit in memory. Halve the size until they are no longer one batch."""
+        """Halve the size until these rows, two or more that did not fit in memory, are no longer one batch."""
         self._n_fitted = 0
         while len(self.cut(rows)) == 1:
             self.current //= 2
@@ -71,12 +74,12 @@ class BatchSize:
         On a device that is simply too small, the wait doubles each time, so that few attempts are wasted.
         """
         self._n_fitted += 1
-        if self._n_fitted < self._patience:
+        if self._n_fitted < self._batches_before_retry:
             return
         if self.current < self.full:
-            self.current, self._patience = self.full, 2 * self._patience
+            self.current, self._batches_before_retry = self.full, 2 * self._batches_before_retry
         else:
-            self._patience = _BATCHES_BEFORE_FULL_SIZE
+            self._batches_before_retry = _BATCHES_BEFORE_FULL_SIZE
         self._n_fitted = 0
 
 
@@ -99,12 +102,12 @@ class Gatherer:
 
     @property
     def spare_bytes(self) -> int:
-        """Of the rows that wait, apart from the largest group, which the batch size already limits."""
+        """The bytes of the waiting rows, without the largest group, which the batch size already limits."""
         sizes = [group.nbytes for group in self._groups.values()]
         return sum(sizes) - max(sizes, default=0)
 
     def add(self, row: Row) -> list[list[Row]]:
-        """The batches that this row completes."""
+        """Add a row, and return the batches that it completes."""
         row.is_taken = row.is_waiting = True
         group = self._groups.get(row.shape) or self._groups.setdefault(row.shape, _Group())
         group.rows.append(row)
@@ -112,7 +115,7 @@ class Gatherer:
         return self._take(row.shape) if self._size.is_enough(len(group.rows), group.nbytes) else []
 
     def take_oldest(self) -> list[list[Row]]:
-        """The rows of the shape that has waited longest, although they do not fill a batch."""
+        """Return the rows of the shape that has waited longest as batches, even if those are not full."""
         return self._take(next(iter(self._groups)))
 
     def take_all(self) -> list[list[Row]]:
@@ -123,7 +126,10 @@ class Gatherer:
 
 
 def batches_by_cost(lengths: Sequence[int], most_items: int, most_cost: int) -> Iterator[list[int]]:
-    """Positions, longest first. A batch costs its count times its longest; one item may exceed the budget alone."""
+    """Group positions into batches, longest first.
+
+    A batch costs its number of items times its longest length. A single item may exceed `most_cost`.
+    """
     order = sorted(range(len(lengths)), key=lambda position: -lengths[position])
     start = 0
     while start < len(order):

@@ -16,9 +16,10 @@ CAPTIONS = Needs(kinds=("text",))
 
 
 class CaptionEncoder(Encoder):
-    """A row is one caption. The cache holds rows, so a caption that is still on its way is not encoded again either.
+    """An encoder whose rows are captions.
 
-    `finish` gets as its context whether the sample has a single caption, and not a list of them.
+    The cache holds rows and not results, so even a caption that is still being encoded is not encoded again. The
+    context that `finish` gets is True if the sample has a single caption, and False if it has a list.
     """
 
     def __init__(self, source: str, cache_bytes: int) -> None:
@@ -28,18 +29,22 @@ class CaptionEncoder(Encoder):
         self._lock = threading.Lock()  # For the cache and the tokenizer.
 
     def new_rows(self, captions: list[str]) -> Iterable[Row]:
-        """A row for each of these captions. One thread at a time calls this."""
+        """Make a row for each of these captions. Only one thread at a time calls this."""
         raise NotImplementedError
 
     def prepare(self, samples: Sequence[Sequence[Any]]) -> list[Prepared | Outcome]:
         found = [self._captions(value) for (value,) in samples]
         rows = self.rows_of(caption for captions in found if isinstance(captions, list) for caption in captions)
-        return [
-            Prepared([rows[it] for it in captions], isinstance(value, str)) if isinstance(captions, list) else captions
-            for (value,), captions in zip(samples, found, strict=True)
-        ]
+        prepared: list[Prepared | Outcome] = []
+        for (value,), captions in zip(samples, found, strict=True):
+            if isinstance(captions, SampleError):
+                prepared.append(captions)
+            else:
+                prepared.append(Prepared([rows[caption] for caption in captions], context=isinstance(value, str)))
+        return prepared
 
     def rows_of(self, captions: Iterable[str]) -> dict[str, Row]:
+        """Return the row of each distinct caption, from the cache where possible."""
         distinct = dict.fromkeys(captions)
         with self._lock:
             rows = {caption: self._cache[caption] for caption in distinct if caption in self._cache}
@@ -62,5 +67,5 @@ class CaptionEncoder(Encoder):
 
 
 def clean_caption(caption: str) -> str:
-    """Without what an editor adds unasked: a byte-order mark, carriage returns and final newlines."""
+    """Remove what editors add to a text file: a byte-order mark, carriage returns and final newlines."""
     return caption.removeprefix("\ufeff").replace("\r\n", "\n").rstrip("\r\n")

@@ -1,4 +1,4 @@
-"""What the steps that a dataset records have written."""
+"""Questions about the steps that a dataset records, so that other packages never need to test a step's name."""
 
 import re
 
@@ -17,14 +17,14 @@ _NOUNS = {PICTURE_LATENTS: "vae", PROMPT_STATES: "prompt", AUDIO_CODES: "audio c
 
 
 def contents_of(entry: Entry | None) -> Contents:
-    """Nothing is known of a field that a user's step wrote, or that no step did."""
+    """Say what a recorded step's field is. Nothing is known of one that a user's step wrote, or that no step did."""
     if entry is None or entry["use"] not in BUILT_IN:
         return Contents()
     return BUILT_IN[entry["use"]].contents(entry["options"])
 
 
 def has_unpinned_model(entry: Entry) -> bool:
-    """A user's step loads its own `model`. Only `depends`, or a commit as its `revision`, says which weights it got."""
+    """Tell whether a user's step names a model whose weights neither `depends` nor a commit in `revision` fixes."""
     options = entry["options"]
     if entry["use"] in BUILT_IN or not (model := model_named_by(entry)):
         return False
@@ -37,7 +37,7 @@ def model_named_by(entry: Entry) -> str:
 
 
 def captions_read_by(entry: Entry, instead: str | None = None) -> Selector:
-    """The selector of a step that embedded text, or another that is read in the same way."""
+    """Return the selector with which a text step read its captions, or `instead`, decoded in the same way."""
     return Selector(instead or entry["options"]["from"], CAPTIONS)
 
 
@@ -46,11 +46,12 @@ def steps_that_wrote(info: Info, contents: Contents) -> dict[str, Entry]:
 
 
 def step_named(info: Info, name: str, contents: Contents) -> Entry:
+    """Return the entry of the step with this name, which must have written these contents."""
     steps = steps_that_wrote(info, contents)
     if name not in steps:
         noun = _NOUNS.get(contents, contents.of)
         raise UsageError(
             f"the dataset has no {noun} step '{name}'. It has: {', '.join(steps) or 'none'}. "
-            "Of several folders, only the steps that all ran alike count"
+            "Choose one with step=... Of several folders, only the steps that all ran alike count"
         )
     return dict(steps[name])

@@ -58,7 +58,7 @@ class StepCodeError(Exception):
 
 
 class Encoder:
-    """One that needs no device gives its outcomes from `prepare`, and has none of the later methods."""
+    """The base class of encoders. One that needs no device returns outcomes from `prepare`, and skips the rest."""
 
     takes_pending: ClassVar[tuple[type[Pending], ...]] = ()  # It gets such values undecoded, and decodes them itself.
     changes_inputs: ClassVar[bool] = False  # After a `forward` that failed, its rows must be prepared afresh.
@@ -69,7 +69,10 @@ class Encoder:
         self.large_constants: dict[str, np.ndarray] = {}  # Each is recorded as a file.
 
     def prepare(self, samples: Sequence[Sequence[Any]]) -> Sequence[Prepared | Outcome]:
-        """Each sample has a value for each selector. Override this where work is cheaper for many samples at once."""
+        """Turn each sample, which has a value for each selector, into rows or straight into an outcome.
+
+        Override this where the work is cheaper for many samples at once, and otherwise `prepare_sample`.
+        """
         prepared: list[Prepared | Outcome] = []
         for values in samples:
             try:
@@ -82,7 +85,7 @@ class Encoder:
         raise NotImplementedError
 
     def collate(self, rows: list[Row]) -> Any:
-        """One batch, in a buffer from `Device.host_buffer`."""
+        """Put rows together as one batch, in a buffer from `Device.host_buffer`."""
         raise NotImplementedError
 
     def forward(self, batch: Any) -> Any:
@@ -94,11 +97,11 @@ class Encoder:
         raise NotImplementedError
 
     def finish(self, outputs: list[Any], context: Any) -> Outcome:
-        """One sample's outcome, from the outputs of its rows. Several threads may call this at once."""
+        """Make one sample's outcome from the outputs of its rows. Several threads may call this at once."""
         raise NotImplementedError
 
     def __call__(self, columns: Sequence[list[Any]], batch_size: int) -> list[Outcome]:
-        """All three phases on this thread, for use outside a run. `columns` has a list of values for each selector."""
+        """Run all three phases on this thread, outside a run. `columns` has a list of values for each selector."""
         gatherer = Gatherer(BatchSize(batch_size, batch_size, padding=self.padding))
         samples = list(self.prepare(list(zip(*columns, strict=True))))
         for position, sample in enumerate(samples):
@@ -120,6 +123,7 @@ class Encoder:
             row.input, row.output, row.is_taken, row.is_waiting = None, output, True, False
 
     def _gather(self, row: Row, gatherer: Gatherer) -> Row:
-        for rows in () if row.is_taken else gatherer.add(row):
-            self.compute(rows)
+        if not row.is_taken:
+            for rows in gatherer.add(row):
+                self.compute(rows)
         return row

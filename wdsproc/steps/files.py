@@ -16,8 +16,8 @@ from wdsproc.steps.base import recipe_folder
 from wdsproc.steps.pins import Pins, split_repository
 
 _ON_HUB = re.compile(r"hf://(?P<repository>(?:datasets/)?[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<name>.+)")
-# What version control, editors, file browsers and caches write unasked. A change in it must not run a step again.
-_LITTER = re.compile(
+# Files that version control, editors, file browsers and caches write. A change in them must not run a step again.
+_IGNORED_NAMES = re.compile(
     r"\.(git.*|hg|svn|dvc|DS_Store|_.*|nfs[0-9a-f]+|#.*|.*\.sw[a-p]|idea|vscode|ipynb_checkpoints|venv|tox|wdsproc"
     r"|(.*_)?cache)|__pycache__"
 )
@@ -58,18 +58,18 @@ FolderOrHubName = Annotated[str, Field(min_length=1), BeforeValidator(_folder_or
 
 
 def pinned(address: str, pins: Pins) -> str:
-    """A hub address with its commit in it; a path as it is."""
+    """Put the commit into a hub address. A local path is returned as it is."""
     if parts := _ON_HUB.fullmatch(address):
         return f"hf://{parts['repository']}@{pins.revision(parts['repository'], parts['revision'])}/{parts['name']}"
     return address
 
 
 def local_file(address: str) -> Path:
-    """The file on this machine, downloaded first if need be."""
+    """Return the file's path on this machine, after downloading it if it is on the hub."""
     parts = _ON_HUB.fullmatch(address)
     if parts is None:
         if not os.path.isfile(address):
-            raise UsageError(f"there is no file {address}")
+            raise UsageError(f"there is no file {address}. Check the path")
         return Path(address)
     from huggingface_hub import errors, hf_hub_download
 
@@ -77,11 +77,18 @@ def local_file(address: str) -> Path:
     try:
         return Path(hf_hub_download(repository, parts["name"], repo_type=kind, revision=parts["revision"]))
     except (errors.EntryNotFoundError, errors.HfHubHTTPError, errors.HFValidationError) as error:
-        raise UsageError(f"cannot get {address}: {str(error).splitlines()[0]}") from None
+        reason = str(error).splitlines()[0].rstrip(".")
+        raise UsageError(
+            f"cannot get {address}: {reason}. Check the address and the connection. "
+            "For a private file, run `hf auth login`"
+        ) from None
 
 
 def file_in(place: str, revision: str | None, name: str) -> Path | None:
-    """A file of a folder or a hub model. A lost connection is an error; in offline mode, the cache is all there is."""
+    """Return a file of a folder or a hub model, or None if it has no such file.
+
+    A lost connection is an error. In offline mode, a file that is not in the cache counts as missing.
+    """
     if os.path.isabs(place):
         return Path(place, name) if Path(place, name).is_file() else None
     from huggingface_hub import _CACHED_NO_EXIST, is_offline_mode, try_to_load_from_cache
@@ -106,13 +113,14 @@ def _is_missing_on_hub(error: BaseException | None) -> bool:
 
 
 def hidden_files_in(folders: Sequence[Path]) -> dict[str, Path]:
-    """The files that `files_in` leaves out for a dot in their path, by their folder's position and that path."""
+    """Find the files that `files_in` leaves out as hidden, by the name `<folder's position>/<relative path>`."""
     found = {}
     for position, folder in enumerate(folders):
         for parent, inner, names in os.walk(folder, followlinks=True):
-            inner[:] = [name for name in inner if not _LITTER.fullmatch(name)]
-            for path in (Path(parent, name) for name in names if not _LITTER.fullmatch(name)):
-                if "/." in (name := f"{position}/{path.relative_to(folder).as_posix()}") and path.is_file():
+            inner[:] = [name for name in inner if not _IGNORED_NAMES.fullmatch(name)]
+            for path in (Path(parent, name) for name in names if not _IGNORED_NAMES.fullmatch(name)):
+                name = f"{position}/{path.relative_to(folder).as_posix()}"
+                if "/." in name and path.is_file():
                     found[name] = path
     return found
 

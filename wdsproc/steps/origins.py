@@ -9,8 +9,8 @@ Entry = dict[str, Any]
 
 
 def require_same_model(theirs: Entry | None, ours: Sequence[Entry], what: str) -> None:
-    """Embeddings that no step made can be compared only with others of that kind."""
-    for entry in [*ours] if ours else (None,):
+    """Refuse to compare embeddings of different models. Those of no recorded step go only with others like them."""
+    for entry in ours or [None]:
         if _model(entry) != _model(theirs):
             raise UsageError(
                 f"{what} is from other weights or options than the embeddings here: "
@@ -29,6 +29,7 @@ def require_same_space(first: Entry, second: Entry, what: str) -> None:
 
 
 def _space(entry: Entry) -> object:
+    """Return a value that is equal for two steps whose embeddings lie in the same space."""
     options = entry["options"]
     weights = [entry.get(name) for name in ("revision", "weights_xxh3_128", "xirl", "unpadded")]
     weights.append(options.get("untrained", False))
@@ -37,9 +38,11 @@ def _space(entry: Entry) -> object:
 
 
 def _model(entry: Entry | None) -> object:
-    """Which frames were embedded, and how exactly they were stored, makes no other space."""
-    if entry is None or entry["use"] != "frames":
-        return entry and entry["key"]
+    """Return a value that is equal for steps with the same model. For `frames`, stride and dtype do not count."""
+    if entry is None:
+        return None
+    if entry["use"] != "frames":
+        return entry["key"]
     options = [entry["options"][name] for name in ("size", "features", "untrained")]
     options.append(entry["options"].get("normalize", False))  # Older outputs do not record it.
     return options, [entry.get(name) for name in ("revision", "weights_xxh3_128", "xirl")]

@@ -1,4 +1,7 @@
-"""What a recipe leaves open is settled at the first run, recorded, and reused by later ones."""
+"""Pins are the choices that a recipe leaves open, such as a model's commit.
+
+The first run records them for later ones.
+"""
 
 import json
 import os
@@ -18,10 +21,12 @@ READS = "reads steps"  # In a step's identity, the fingerprints of the steps tha
 
 
 class Pins:
+    """Looks each pin up among those `recorded`, or else settles it now. `used` collects the pins for the next run."""
+
     def __init__(
         self,
         recorded: dict[str, Any],
-        has_bfloat16: Callable[[], bool] = bool,
+        has_bfloat16: Callable[[], bool] = lambda: False,
         earlier_steps: Sequence[dict[str, Any]] = (),
     ) -> None:
         """`earlier_steps` are the identities of the steps whose results the output already holds."""
@@ -30,7 +35,7 @@ class Pins:
         self.used: dict[str, Any] = {}
 
     def fast_precision(self, use: str) -> str:
-        """bfloat16 if the first run's devices had it. An output whose steps of this kind ran in float32 keeps that."""
+        """Choose bfloat16 if the first run's devices had it, unless the output has float32 results of this step."""
 
         def settle() -> str:
             earlier = {step.get("precision") for step in self._earlier_steps if step.get("use") == use}
@@ -55,7 +60,7 @@ class Pins:
         )
 
     def revision(self, repository: str, named: str | None) -> str:
-        """A hub model's commit. A branch or tag that the recipe names is looked up every time."""
+        """Return a hub model's commit. A branch or tag that the recipe names is looked up every time."""
         if named is not None:
             return _resolve_revision(repository, named)
         return self._pin(f"{REVISION}{repository}", lambda: _resolve_revision(repository, None))
@@ -75,7 +80,7 @@ class Pins:
         return self._pin(f"{FILE_HASH}{path.resolve()} at {stamp}", lambda: digest_of_file(path))
 
     def recall(self, name: str) -> str | None:
-        """A pin that only some outputs have."""
+        """Return a pin if an earlier run recorded it, and keep it for later runs. It is never settled here."""
         return self._pin(name, str) if name in self._recorded else None
 
     def _pin(self, name: str, settle: Callable[[], str]) -> str:
@@ -89,12 +94,13 @@ def digest_of_json(value: Any) -> str:
 
 
 def split_repository(repository: str) -> tuple[str, str]:
-    """Its kind and its name."""
+    """Split a hub repository's address into its kind, "model" or "dataset", and its name."""
     is_dataset = repository.startswith("datasets/") and repository.count("/") == 2
     return ("dataset", repository.removeprefix("datasets/")) if is_dataset else ("model", repository)
 
 
 def files_in(folder: Path) -> Iterator[Path]:
+    """Yield every file under a folder, except hidden files and Python's caches."""
     for parent, folders, names in os.walk(folder, followlinks=True):
         folders[:] = [name for name in folders if not name.startswith(".") and name != "__pycache__"]
         yield from (Path(parent, name) for name in names if not name.startswith("."))
@@ -113,7 +119,9 @@ def _resolve_revision(repository: str, revision: str | None) -> str:
             "Run once with a connection, or name a folder that holds it"
         ) from None
     except errors.RevisionNotFoundError:
-        raise UsageError(f"the {kind} '{name}' has no revision '{revision}'") from None
+        raise UsageError(
+            f"the {kind} '{name}' has no revision '{revision}'. Name a branch, tag or commit that it has"
+        ) from None
     except (errors.HfHubHTTPError, errors.HFValidationError):
         raise UsageError(
             f"the {kind} '{name}' is neither a folder nor a {kind} that the Hugging Face hub will give us. "

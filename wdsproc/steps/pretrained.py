@@ -22,7 +22,7 @@ class PretrainedStep(Step):
     @model_validator(mode="after")
     def _check_revision(self) -> Self:
         if self.is_folder and self.revision is not None:
-            raise ValueError(f"`revision` is for hub models, and {self.model} is a folder")
+            raise ValueError(f"`revision` is for hub models, and {self.model} is a folder. Leave it out")
         return self
 
     @property
@@ -49,4 +49,5 @@ class PretrainedStep(Step):
         return None if path is None else parse_json_object(path.read_bytes(), path)
 
     def _weights(self, pins: Pins) -> str | None:
+        """Identify the weights: by the hash of a folder, or by the commit of a hub model."""
         return pins.digest(Path(self.model)) if self.is_folder else self.revision

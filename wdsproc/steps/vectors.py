@@ -9,14 +9,17 @@ from wdsproc.steps.base import Contents
 
 
 def unit_length(vectors: np.ndarray) -> np.ndarray:
-    """Along the last axis. A vector of zeros stays as it is."""
+    """Scale vectors to length 1 along the last axis. A vector of zeros stays as it is."""
     lengths = np.linalg.norm(vectors, axis=-1, keepdims=True)
     unit: np.ndarray = vectors / np.where(lengths == 0, 1, lengths)
     return unit
 
 
 def embedding_rows(value: Any, contents: Contents) -> np.ndarray:
-    """(K, D): a row for each caption, or one for all else. Frames, patches and tokens count as their mean."""
+    """Return embeddings as rows (K, D): one for each caption in a list, and otherwise a single row.
+
+    Frames, patches and tokens count as their mean.
+    """
     if not (isinstance(value, np.ndarray) and value.dtype.kind in "iuf" and value.ndim and value.size):
         raise SampleError("it has no array of numbers there")
     if not np.isfinite(value).all():

@@ -6,11 +6,13 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class VaeFamily:
+    """The conventions of one VAE class in diffusers."""
+
     # Where the mean and deviation of each latent channel are kept, if the pipeline normalises with them.
     statistics: Literal["config", "buffers", "batch norm"] | None = None
     has_distribution: bool = True
     takes_video: bool = False
-    has_time_axis: bool = False  # In the network's input, where a picture is one frame.
+    has_time_axis: bool = False  # The network's input has one, so a picture goes in as a single frame.
     upcasts_by_default: bool = False  # Whether `force_upcast` is true where the config leaves it out.
     patch: int = 1  # Squares of so many latents a side become channels, before they are normalised.
 
@@ -30,10 +32,12 @@ VAES = {
 
 @dataclass(frozen=True)
 class PipelineFamily:
+    """The conventions of one pipeline class's `encode_prompt`."""
+
     # Our name for each value that `encode_prompt` returns. "" is the main output, and None is not stored.
     returns: tuple[str | None, ...]
     n_encoders: int = 1  # The last one reads the most tokens.
-    # What generation uses, which is not always `encode_prompt`'s default. None: CLIP's own length, which is fixed.
+    # The length that generation uses, which is not always `encode_prompt`'s default. None means CLIP's fixed length.
     max_tokens: int | None = None
     token_limit: int | None = None  # Generation refuses more.
 

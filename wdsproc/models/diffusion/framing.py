@@ -14,9 +14,11 @@ Size = tuple[int, int]
 
 
 class Fit(NamedTuple):
+    """How one picture is resized and then cropped."""
+
     original: Size
     resized: Size
-    target: Size  # The middle of the resized picture.
+    target: Size  # The size of the crop, which is taken from the middle of the resized picture.
 
     @property
     def conditioning(self) -> tuple[int, ...]:
@@ -27,6 +29,11 @@ class Fit(NamedTuple):
 
 @dataclass(frozen=True)
 class OneSize:
+    """Every picture is resized to cover one size and is cropped to it.
+
+    Without `upscale`, a small one is only cropped.
+    """
+
     size: Size
     step: int
     upscale: bool
@@ -40,14 +47,16 @@ class OneSize:
 
 @dataclass(frozen=True)
 class Buckets:
-    side: int  # Of the square whose area no bucket exceeds.
+    """Every picture goes to the bucket whose aspect ratio is nearest to its own."""
+
+    side: int  # No bucket has a larger area than a square of this side.
     step: int
     min_side: int
     max_side: int
 
     @cached_property
     def sizes(self) -> list[Size]:
-        """In order of width and then height, which decides between equally good ones."""
+        """All buckets, sorted by width and then height. Of two that fit equally well, the first wins."""
         square = _floored(self.side, self.step)
         sizes = {(square, square)}
         for width in range(self.min_side, self.max_side + 1, self.step):
@@ -65,7 +74,7 @@ class Buckets:
 
 @dataclass(frozen=True)
 class BucketsWithoutUpscaling:
-    """There is no list of sizes. Each picture keeps its own, or is shrunk to the area, and is cropped to the step."""
+    """Each picture keeps its size, or is shrunk to the largest area, and is cropped to multiples of `step`."""
 
     side: int
     step: int
@@ -76,7 +85,7 @@ class BucketsWithoutUpscaling:
         return _checked(Fit((height, width), resized, target), self.step)
 
     def _shrunk(self, ratio: float) -> Size:
-        """Either the width or the height is put on the step, whichever leaves a bucket nearer to the ratio."""
+        """Make either the width or the height a multiple of `step`, whichever keeps the aspect ratio better."""
         exact_width = math.sqrt(self.side**2 * ratio)
         width, height = self._on_step(exact_width), self._on_step(self.side**2 / exact_width)
         height_for_width, width_for_height = self._on_step(width / ratio), self._on_step(height * ratio)
@@ -94,6 +103,7 @@ Framing = OneSize | Buckets | BucketsWithoutUpscaling
 
 
 def _covering(original: Size, target: Size) -> Fit:
+    """Scale a picture, keeping its aspect ratio, until it just covers the target."""
     scale = max(target[0] / original[0], target[1] / original[1])
     return Fit(original, (_rounded(original[0] * scale), _rounded(original[1] * scale)), target)
 

@@ -39,7 +39,7 @@ class PromptModel:
         pipeline_class = getattr(diffusers, index["_class_name"])
         parameters = inspect.signature(pipeline_class).parameters.values()
         absent = {it.name: None for it in parameters if it.default is it.empty}
-        self._pipeline = pipeline_class(**absent | components)
+        self._pipeline = pipeline_class(**(absent | components))
         # Only SDXL has this setting. Its absent negative prompt is then zeros, and not the empty caption's states.
         zeros = "force_zeros_for_empty_prompt"
         self.has_zeros_as_negative = zeros in self._pipeline.config and bool(index.get(zeros, True))
@@ -58,13 +58,16 @@ class PromptModel:
         self._max_tokens = max_tokens or self._tokenizer.model_max_length
 
     def are_cut(self, captions: list[str]) -> list[bool]:
-        """Whether even the encoder that reads the most tokens cuts each. One thread at a time may call this."""
+        """Tell for each caption whether even the longest encoder truncates it.
+
+        Only one thread at a time may call this.
+        """
         tokenised = self._tokenizer(captions, truncation=False, verbose=False)["input_ids"]
         return [len(ids) > self._max_tokens for ids in tokenised]
 
     @exact_inference()
     def __call__(self, captions: list[str]) -> list[torch.Tensor]:
-        """A tensor for each of the family's outputs."""
+        """Encode the captions, and return a tensor for each of the family's outputs."""
         with ExitStack() as modes:
             if self._device.is_gpu:
                 modes.enter_context(masks_unread())
@@ -76,12 +79,15 @@ class PromptModel:
 def _load_component(
     name: str, class_name: str, location: str, revision: str | None, device: str, precision: str
 ) -> Any:
-    """The class comes from a model's file, so it has to be one of transformers' own."""
+    """Load a tokenizer or a text encoder. Its class is named by an untrusted file, so it must be transformers' own."""
     is_tokenizer = name.startswith("tokenizer")
     base = transformers.PreTrainedTokenizerBase if is_tokenizer else transformers.PreTrainedModel
     found = getattr(transformers, class_name, None)
     if not (inspect.isclass(found) and issubclass(found, base)):
-        raise UsageError(f"its {name} is a {class_name}, which transformers does not have. Remote code is never run")
+        raise UsageError(
+            f"its {name} is a {class_name}, which transformers does not have. Remote code is never run, "
+            "but the model can run in a step of your own"
+        )
     place = {"subfolder": name, "revision": revision}
     loader: Any = found
     if is_tokenizer:
@@ -93,7 +99,10 @@ def _load_component(
 
 
 class _UploadingWithoutWaiting(TorchFunctionMode):
-    """`encode_prompt` moves its tokens with a plain `.to(device)`, which would wait for all of the earlier batches."""
+    """Turns `.to(device)` into an upload that does not block.
+
+    `encode_prompt` moves its tokens with that call, which would wait for all of the earlier batches.
+    """
 
     def __init__(self, device: Device) -> None:
         super().__init__()
@@ -105,7 +114,7 @@ class _UploadingWithoutWaiting(TorchFunctionMode):
         if func is torch.Tensor.to and args[0].is_cpu and any(map(_is_accelerator, args[1:])):
             tensor, *rest = args
             args = self._device.upload(self._device.host_buffer(tensor.shape, tensor.dtype).copy_(tensor)), *rest
-        return func(*args, **kwargs or {})
+        return func(*args, **(kwargs or {}))
 
 
 def _is_accelerator(argument: object) -> bool:

@@ -15,7 +15,7 @@ from wdsproc.models.pretrained import refuse_missing_weights
 
 
 def load_network(class_name: str, location: str, revision: str | None, subfolder: str) -> Any:
-    """Of a pipeline on the hub, only the files in `subfolder` are downloaded."""
+    """Load a diffusers VAE. From a pipeline on the hub, only the files in `subfolder` are downloaded."""
     diffusers.logging.set_verbosity_error()
     diffusers.logging.disable_progress_bar()
     with warnings.catch_warnings():
@@ -38,7 +38,7 @@ class Vae:
         self.family, self._dtype = VAES[type(network).__name__], dtype_named(precision)
         self._config = config = network.config
         if config.get("in_channels", config.get("input_channels")) != 3 * self._pixel_patch**2:
-            raise UsageError("it does not take RGB pictures")
+            raise UsageError("it does not take RGB pictures. It can run in a step of your own")
         self._patch = self.family.patch if scaled else 1
         self.stride: int = self._patch * _stride_of(network)
         self.frames_per_latent: int = _frames_per_latent(network) if self.family.takes_video else 1
@@ -51,15 +51,15 @@ class Vae:
             self.network.enable_tiling()
 
     def usable_frames(self, n_frames: int) -> int:
-        """The longest clip within so many frames that the VAE takes. It would drop or misplace the rest silently."""
+        """Return how many of so many frames the VAE can take. It would silently drop or misplace the rest."""
         return n_frames - (n_frames - 1) % self.frames_per_latent
 
     def per_channel(self, values: np.ndarray) -> np.ndarray:
-        """`shift` or `scale`, shaped to go with latents."""
+        """Reshape `shift` or `scale` so that it broadcasts over latents."""
         return values.reshape(-1, 1, 1, 1) if self.family.takes_video else values.reshape(-1, 1, 1)
 
     def encode(self, clips: torch.Tensor) -> list[torch.Tensor]:
-        """From uint8 to the latents' mean, and their log-variance if they have one. They are not scaled yet."""
+        """Encode uint8 clips to the latents' mean and, if they have one, their log-variance. Neither is scaled yet."""
         pixels = clips.permute(0, 4, 1, 2, 3).to(torch.float32, memory_format=torch.contiguous_format)
         pixels = pixels.div_(127.5).sub_(1).to(self._dtype)
         (encoded,) = self.network.encode(pixels if self.family.has_time_axis else pixels[:, :, 0], return_dict=False)
@@ -71,7 +71,7 @@ class Vae:
         return moments
 
     def decode(self, latents: np.ndarray) -> np.ndarray:
-        """From latents as the denoiser takes them to uint8."""
+        """Decode latents, scaled as the denoiser takes them, to uint8 clips."""
         unscaled = latents / self.per_channel(self.scale) + self.per_channel(self.shift)
         inputs = torch.from_numpy(unscaled).to(self.network.device, self._dtype)
         if self._patch > 1:
@@ -90,6 +90,7 @@ class Vae:
         return int(self._config.get("patch_size") or 1) if "z_dim" in self._config else 1
 
     def _scaling(self, network: Any) -> tuple[Any, Any]:
+        """Return the shift and the scale that this family's pipelines apply."""
         config, statistics = self._config, self.family.statistics
         factor = config.get("scaling_factor", 1.0)
         if statistics == "batch norm":

@@ -59,7 +59,10 @@ class FilterStep(Step):
         return {"filtered": 0, **counts}
 
     def judge(self, samples: Sequence[Sequence[Any]]) -> list[Outcome]:
-        """Each sample has a value for each selector. Missing ones are counted, which gives a misspelt name away."""
+        """Apply the condition to samples, each of which has a value for each selector.
+
+        Missing values are counted by column, so that the run's summary reveals a misspelt name.
+        """
         from wdsproc.format.columns.arrays import kind_of
 
         names = [f"without {selector.text}" for selector in self.selectors]

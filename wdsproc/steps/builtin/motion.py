@@ -145,17 +145,17 @@ class _MotionEncoder(Encoder):
         raise SampleError(f"{self._step.source} {problem}")
 
     def _latent(self, mu: np.ndarray, logvar: np.ndarray, key: str | None) -> np.ndarray:
-        """The end latent has no key."""
+        """Return the mean, or a sample whose noise depends on the key. The end latent's key is None."""
         if self._step.latent == "mean":
             return mu
         sampled: np.ndarray = mu + np.exp(logvar / 2) * noise_source(self._step.seed, key).standard_normal(mu.shape)
         return sampled.astype(np.float32)
 
     def _end_latent(self) -> tuple[np.ndarray, np.ndarray]:
-        """The row that ends each clip, and its logvar; no row, without an end latent."""
+        """Return the row that ends each clip, and its logvar. Both have no rows if there is no end latent."""
         import torch
 
-        # In float64 on the CPU, so that every worker on any device rounds to the same float32.
+        # This runs in float64 on the CPU, so that every worker on any device rounds to the same float32.
         zeros = torch.zeros(self._tae.frames_per_latent, 1, WIDTH, dtype=torch.float64)
         mu, logvar = (part[0].numpy() for part in self._tae(zeros))
         latent, choice = self._latent(mu, logvar, None), self._step.end_latent

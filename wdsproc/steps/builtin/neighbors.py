@@ -127,6 +127,9 @@ class _NeighborsEncoder(Encoder):
         return Result({"": mean, "index": index})
 
     def _own_columns(self, key: str, rows: np.ndarray) -> list[int]:
-        """Keys repeat across splits, so the values must agree too."""
+        """Find the sample itself among the reference videos.
+
+        Keys repeat across splits, so its values must agree too.
+        """
         alike = (column for column in self._columns_of.get(key, ()) if self._videos[column].shape == rows.shape)
         return [column for column in alike if np.abs(self._videos[column] - rows).max() <= 1e-5 * np.abs(rows).max()]

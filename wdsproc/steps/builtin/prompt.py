@@ -19,7 +19,7 @@ from wdsproc.steps.pins import Pins, digest_of_json
 from wdsproc.steps.pretrained import PretrainedStep
 
 CACHE_BYTES = 1 << 30  # One caption of Flux takes 8 MB.
-_LARGE_FROM = 4096  # So many numbers would swell `dataset_info.json`, which every reader parses.
+_LARGE_FROM = 4096  # A constant of this many numbers gets its own file, to keep `dataset_info.json` small.
 
 
 class PromptStep(PretrainedStep):
@@ -37,7 +37,7 @@ class PromptStep(PretrainedStep):
 
     @property
     def suffixes(self) -> list[str]:
-        """Until the pipeline is known, all that any pipeline gives."""
+        """The pipeline's outputs or, until the pipeline is known, all that any pipeline gives."""
         outputs = self.family.outputs if self._index else ["", "pooled", "mask"]
         return [f"_{output}.npy" if output else ".npy" for output in outputs]
 
@@ -63,7 +63,7 @@ class PromptStep(PretrainedStep):
         return step.model_copy(update={"max_tokens": self.max_tokens or family.max_tokens})
 
     def default_batch_size(self, on_gpu: bool) -> int:
-        """A batch of T5's long states is limited by its bytes before it gets so large."""
+        """Return the most captions in a batch. With T5's long states, the limit on bytes is reached first."""
         return 128 if on_gpu else 8
 
     def load(self, device: Device) -> Encoder:
@@ -72,7 +72,10 @@ class PromptStep(PretrainedStep):
     def _read_index(self) -> dict[str, Any]:
         index = self.read_json("model_index.json")
         if index is None:
-            raise UsageError(f"{self.model} is not a pipeline in diffusers' layout: it has no model_index.json")
+            raise UsageError(
+                f"{self.model} is not a pipeline in diffusers' layout: it has no model_index.json. "
+                "Name the whole pipeline as `model`"
+            )
         if str(class_name := index.get("_class_name")) not in PIPELINES:
             raise UsageError(
                 f"{self.model} is a {class_name}, and the step `prompt` knows {', '.join(PIPELINES)}. "
@@ -83,11 +86,14 @@ class PromptStep(PretrainedStep):
                 case [str(), str()] if not self.is_folder or Path(self.model, name).is_dir():
                     pass
                 case _:
-                    raise UsageError(f"{self.model} has no {name}, which a {class_name} needs for its prompts")
+                    raise UsageError(
+                        f"{self.model} has no {name}, which a {class_name} needs for its prompts. "
+                        "Name a complete pipeline as `model`"
+                    )
         return index
 
     def _weights(self, pins: Pins) -> str | None:
-        """Of a pipeline's folder only the text's side counts, so that training the denoiser makes nothing stale."""
+        """Hash only a folder's tokenizers and text encoders, so that training its denoiser makes no result stale."""
         if not self.is_folder:
             return self.revision
         digests = {name: pins.digest(Path(self.model, name)) for name in self.family.components}
@@ -116,14 +122,17 @@ class _PromptEncoder(CaptionEncoder):
         super().__init__(step.source, CACHE_BYTES)
         self._device, self._outputs = device, step.family.outputs
         self._model = PromptModel(step.index, step.model, step.revision, device, str(step.precision), step.max_tokens)
-        self.compute([empty := Row(_Caption("", False), 0)])
+        empty = Row(_Caption("", False), 0)
+        self.compute([empty])
         self._empty: _States = empty.output
         for output, array in zip(self._outputs, self._empty.arrays, strict=True):
             negative = np.zeros_like(array) if self._model.has_zeros_as_negative else array
             with np.errstate(over="ignore"):
                 stored = negative if negative.dtype == bool else negative.astype(step.dtype)
             if not np.isfinite(stored).all():
-                raise UsageError(f"the empty caption's states overflow `dtype: {step.dtype}` or `precision`")
+                raise UsageError(
+                    f"the empty caption's states overflow `dtype: {step.dtype}` or `precision`. Use float32"
+                )
             place = self.large_constants if stored.size >= _LARGE_FROM else self.constants
             place[f"negative_{output}".rstrip("_")] = stored
 
@@ -139,7 +148,7 @@ class _PromptEncoder(CaptionEncoder):
         return [self._device.download(tensor) for tensor in self._model(batch)]
 
     def collect(self, rows: list[Row], launched: list[Download]) -> Iterator[_States]:
-        """Each is a copy, so that a cached caption does not keep its whole batch in memory."""
+        """Yield a copy of each caption's states, so that a cached caption does not keep its whole batch in memory."""
         for row, *arrays in zip(rows, *(download.wait() for download in launched), strict=True):
             yield _States([array.copy() for array in arrays], row.input.is_cut)
 

@@ -43,12 +43,18 @@ class SimilarityStep(Step):
                 if contents_of(maker).kind == "embedding":
                     known.append(maker)
                 elif contents_of(maker) != Contents():
-                    raise UsageError(f"{name} is from the step `{maker['use']}`, which writes no embeddings")
+                    raise UsageError(
+                        f"{name} is from the step `{maker['use']}`, which writes no embeddings. "
+                        "Name two fields of embeddings in `from`"
+                    )
         for maker in known[1:]:
             require_same_space(known[0], maker, " and ".join(names))
         if known and Contents() in step._contents:
             name = names[step._contents.index(Contents())]
-            warn(f"warning: no built-in step made {name}, so nothing shows that it is in the other embedding's space")
+            warn(
+                f"warning: no built-in step made {name}, so nothing shows that it is in the other embedding's space. "
+                "Make sure that one model made both"
+            )
         return step
 
     def load(self, device: Device) -> Encoder:

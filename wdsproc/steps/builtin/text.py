@@ -54,7 +54,8 @@ class TextStep(PretrainedStep):
         # As in sentence-transformers itself, a name without an owner is one of its own models.
         model = self.model if "/" in self.model else f"sentence-transformers/{self.model}"
         step = PretrainedStep.settled(self.model_copy(update={"precision": precision, "model": model}), pins)
-        # The first release left SigLIP to sentence-transformers, which did not pad it. An upgrade recomputes nothing.
+        # The first release ran SigLIP through sentence-transformers, which did not pad it. An output that holds such
+        # results goes on in that way, because an upgrade must not recompute anything.
         if step._needs_padding() and pins.has_results_of(PretrainedStep.identity(step, pins)):
             step._is_unpadded = True
             warn(
@@ -90,17 +91,18 @@ class TextStep(PretrainedStep):
     def _needs_padding(self) -> bool:
         # A run with nothing to do needs no model. Loading reads the file again, and reports it if that fails.
         with suppress(UsageError):
-            return (tower := self._tower()) is not None and TOWERS[tower].needs_full_length
+            tower = self._tower()
+            return tower is not None and TOWERS[tower].needs_full_length
         return False
 
     def _tower(self) -> str | None:
-        """The model's type, if it is one of `TOWERS`. One that sentence-transformers saved is left to that library."""
+        """Return the model's type if it is in `TOWERS`. A model that sentence-transformers saved is left to that."""
         if self._is_unpadded:
             return None
         model_type = str((self.read_json("config.json") or {}).get("model_type"))
-        return (
-            model_type if model_type in TOWERS and file_in(self.model, self.revision, "modules.json") is None else None
-        )
+        if model_type in TOWERS and file_in(self.model, self.revision, "modules.json") is None:
+            return model_type
+        return None
 
 
 class _Encoded(NamedTuple):
@@ -141,7 +143,7 @@ class _TextEncoder(CaptionEncoder):
         return [self._device.download(tensor) for tensor in self._model(batch, self._per_token)]
 
     def collect(self, rows: list[Row], launched: list[Download]) -> Iterator[_Encoded]:
-        """Each is a copy, so that a cached caption does not keep its whole batch in memory."""
+        """Yield a copy of each embedding, so that a cached caption does not keep its whole batch in memory."""
         embeddings, *of_tokens = (download.wait() for download in launched)
         if self._step.normalize:
             embeddings = unit_length(embeddings)

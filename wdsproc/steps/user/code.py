@@ -17,11 +17,11 @@ _step_folders: set[Path] = set()
 
 
 def source_file(module: str, folder: Path) -> Path:
-    """Where the code is. Nothing is imported, since that could take seconds and import torch."""
+    """Find a step's source file without importing it, because importing could take seconds and load torch."""
     if module.endswith(".py"):
         path = Path(os.path.abspath(folder / Path(module).expanduser()))
         if not path.is_file():
-            raise UsageError(f"the step file {path} does not exist")
+            raise UsageError(f"the step file {path} does not exist. Its path starts at the recipe's folder")
         return path
     top, *inner = module.split(".")
     finder = importlib.machinery.PathFinder
@@ -31,24 +31,28 @@ def source_file(module: str, folder: Path) -> Path:
     for name in inner:
         spec = spec and finder.find_spec(name, list(spec.submodule_search_locations or []))
     if spec is None or spec.origin is None or not spec.has_location:
-        raise UsageError(f"there is no module '{module}' beside the recipe or on Python's path")
+        raise UsageError(
+            f"there is no module '{module}' beside the recipe or on Python's path. Install it, or check `use`"
+        )
     return Path(spec.origin)
 
 
 def code_files(module: str, folder: Path) -> list[Path]:
-    """The step's file, and the modules and packages that it could import from beside it. None of an installed one."""
+    """List the step's file, and the modules and packages beside it that it could import.
+
+    The list is empty for a step from an installed package.
+    """
     source = source_file(module, folder)
     home = source.parent if module.endswith(".py") else folder
-    if (
-        not source.is_relative_to(home / ("" if module.endswith(".py") else module.partition(".")[0]))
-        and source.parent != home
-    ):
+    is_installed = source.parent != home and not source.is_relative_to(home / module.partition(".")[0])
+    if is_installed:
         return []
     packages = {path.parent for path in home.glob("*/__init__.py")} | ({source.parent} - {home})
     return [source, *home.glob("[!.]*.py"), *(path for package in packages for path in package.rglob("[!.]*.py"))]
 
 
 def under(root: Path | None, path: Path) -> Path:
+    """Return where a path lies after it has been copied under `root`. Without a root, it has not been copied."""
     return root / os.path.abspath(path).lstrip("/") if root else path
 
 
@@ -66,6 +70,7 @@ def import_object(module: str, name: str, folder: Path) -> Any:
 
 @contextmanager
 def running_user_code() -> Iterator[None]:
+    """Mark any exception in this block as coming from the user's code."""
     try:
         yield
     except Exception as error:
@@ -73,7 +78,10 @@ def running_user_code() -> Iterator[None]:
 
 
 def _add_to_path(folder: Path, step_file: Path) -> None:
-    """Python has one module of each name, so a second step's `import utils` would silently get the first's."""
+    """Put a step's folder on `sys.path`, unless an earlier step has imported a module that would hide one in it.
+
+    Python has one module of each name, so a second step's `import utils` would silently get the first step's.
+    """
     for name, module in list(sys.modules.items()):
         loaded = Path(vars(module).get("__file__") or "/") if inspect.ismodule(module) else Path("/")
         home = loaded.parents[1] if loaded.name == "__init__.py" else loaded.parent
@@ -89,7 +97,7 @@ def _add_to_path(folder: Path, step_file: Path) -> None:
 
 
 def _import_file(path: Path) -> Any:
-    # Under its own name, so that its objects can be pickled, unless another module has that name.
+    # The module gets its file's name, so that its objects can be pickled, unless another module has that name.
     name = path.stem
     while name in sys.modules:
         if getattr(sys.modules[name], "__file__", None) == str(path):

@@ -1,4 +1,4 @@
-"""A user's step at work. It is one plain call for each batch, in which each sample is one row."""
+"""The encoder of a user's step. It makes one plain call for each batch, in which each sample is one row."""
 
 import re
 import sys
@@ -23,7 +23,7 @@ class UserEncoder(Encoder):
     def __init__(self, call: Callable[..., Any], use: str, precision: str, device: Device) -> None:
         super().__init__()
         self._call, self._use, self._precision, self._device = call, use, precision, device
-        self.constants = _arrived(self._copy(dict(getattr(call, "constants", {}))))
+        self.constants = _downloaded(self._copy(dict(getattr(call, "constants", {}))))
 
     def prepare_sample(self, values: Sequence[Any]) -> Prepared:
         return Prepared([Row(values, _size_of(values))])
@@ -39,8 +39,10 @@ class UserEncoder(Encoder):
 
     def collect(self, rows: list[Row], launched: dict[Any, Any]) -> list[Outcome]:
         if not launched:
-            raise WdsprocError(f"{self._use} returned an empty dict, and so nothing to store")
-        columns = [self._checked(name, _arrived(results), len(rows)) for name, results in launched.items()]
+            raise WdsprocError(
+                f"{self._use} returned an empty dict, and so nothing to store. Return at least one output"
+            )
+        columns = [self._checked(name, _downloaded(results), len(rows)) for name, results in launched.items()]
         return [
             None if any(value is None for value in values) else Result(dict(zip(launched, values, strict=True)))
             for values in zip(*columns, strict=True)
@@ -50,7 +52,7 @@ class UserEncoder(Encoder):
         return outputs[0]
 
     def _copy(self, value: Any) -> Any:
-        """Results are stored while the next call runs, and a step may well use the same buffer for that call."""
+        """Copy what the step returned, because it may reuse its buffers while these results are still being stored."""
         is_objects = isinstance(value, np.ndarray) and value.dtype == object and value.ndim == 1
         if isinstance(value, list | tuple) or is_objects:
             return [self._copy(item) for item in value]
@@ -70,8 +72,9 @@ class UserEncoder(Encoder):
         is_rows = isinstance(results, list) or np.ndim(results) > 0
         if not is_rows or len(results) != count:
             found = f"{len(results)} results" if is_rows else f"one {type(results).__name__}"
+            where = f" in the output {name!r}" if name else ""
             raise WdsprocError(
-                f"{self._use} returned {found}{name and f' in the output {name!r}'} for a batch of {count}. "
+                f"{self._use} returned {found}{where} for a batch of {count}. "
                 "It must return one result for each sample, with None to filter a sample out"
             )
         return results
@@ -84,12 +87,12 @@ class UserEncoder(Encoder):
         return torch.autocast(self._device.name.partition(":")[0], getattr(torch, self._precision))
 
 
-def _arrived(value: Any) -> Any:
-    """The value, with an array wherever the step returned a tensor."""
+def _downloaded(value: Any) -> Any:
+    """Wait for every download in a value, and return the value with arrays in their place."""
     if isinstance(value, list):
-        return [_arrived(item) for item in value]
+        return [_downloaded(item) for item in value]
     if isinstance(value, dict):
-        return {name: _arrived(item) for name, item in value.items()}
+        return {name: _downloaded(item) for name, item in value.items()}
     return value.wait() if isinstance(value, Download) else value
 
 

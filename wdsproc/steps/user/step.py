@@ -24,11 +24,8 @@ from wdsproc.steps.user.encoder import UserEncoder
 
 class UserStep(Step):
     model_config = ConfigDict(extra="allow", frozen=True)
-    not_identifying: ClassVar[set[str]] = {
-        "batch_size",
-        "use",
-        "depends",
-    }  # Any other name may be the user's own option.
+    # `compile` and `revision` are not listed here, because on a user's step they are the user's own options.
+    not_identifying: ClassVar[set[str]] = {"batch_size", "use", "depends"}
     not_recorded: ClassVar[set[str]] = {"use", "batch_size", "precision"}
 
     sources: Specs = Field(alias="from", min_length=1)
@@ -64,8 +61,10 @@ class UserStep(Step):
                 identity[option] = files[value]
             elif isinstance(value, dict | list):  # As text, because the step sees the order of a mapping's keys.
                 identity[option] = json.dumps(identity[option])
-        # With a version, only the file's name tells it from another file with a function of this name.
-        return identity | ({"step file": pins.digest(source)} if self.version is None else {"use": self.use})
+        if self.version is None:
+            return identity | {"step file": pins.digest(source)}
+        # With a version the file is not hashed, so only its name tells it from another with the same function.
+        return identity | {"use": self.use}
 
     def provenance(self, pins: Pins) -> dict[str, Any]:
         identity = self.identity(pins)
@@ -104,11 +103,12 @@ class UserStep(Step):
         return UserEncoder(call, self.use, str(self.precision), device)
 
     def _target(self) -> tuple[str, str]:
+        """Split `use` into the module or file, and the name of the function or class."""
         module, _, name = self.use.rpartition(":")
         return str(under(self._root, Path(module).expanduser())) if module.startswith(("/", "~")) else module, name
 
     def _check_call(self, target: Any, arguments: Sequence[object], options: dict[str, Any]) -> None:
-        """A wrong option is the recipe's fault, and must not look like a fault of every sample."""
+        """Check the step's signature once, so that a wrong option does not look like a fault of every sample."""
         if not callable(target):
             raise UsageError(f"{self.use} needs a method __call__(self, batch)")
         try:

@@ -1,4 +1,4 @@
-"""The step `actions` at work. It is built from what a dataset records, so `ActionCodec` is the same code."""
+"""The encoder of the step `actions`. It needs only what a dataset records, so `ActionCodec` uses it too."""
 
 import base64
 from collections import defaultdict
@@ -53,6 +53,7 @@ class ActionsEncoder(Encoder):
                 outcomes.append(ids)
                 continue
             sequence, own = wrap(ids, self.vocabulary)
+            # Counts are summed over all samples, so these names make the histograms that `summarise` reads.
             counts: dict[str, float] = {f"length {len(sequence)}": 1, f"horizon {horizon}": 1, f"width {width}": 1}
             if len(sequence) > self._max_tokens:
                 if not self._may_cut:

@@ -39,7 +39,7 @@ class ActionOptions(BaseModel):
         return Selection(self.dims, self.relative_to is not None, self.relative_dims, width)
 
     def require_fitted_alike(self, fit: Mapping[str, Any], where: str) -> None:
-        """Statistics alone serve every way to normalise. A tokenizer serves one."""
+        """Refuse a fit that was made with other options. `normalize` matters only if the fit has a tokenizer."""
         for name, value in self.settings.items():
             if fit.get(name) != value and (name != "normalize" or fit.get("has_tokenizer")):
                 raise UsageError(
@@ -48,7 +48,7 @@ class ActionOptions(BaseModel):
                 )
 
     def statistics_in(self, content: Any, source: str, where: str) -> dict[str, Any]:
-        """Those that `normalize` needs, of the chosen dimensions, and the stored chunks' `width`.
+        """Return the statistics that `normalize` needs for the chosen dimensions, and the stored chunks' `width`.
 
         `content` is a stats.json of ours or LeRobot's, or openpi's norm_stats.json.
         """
@@ -75,6 +75,7 @@ class ActionOptions(BaseModel):
         return dict(zip(needed, values.tolist(), strict=True)) | {"width": width}
 
     def lacking(self, problem: str, source: str) -> UsageError:
+        """Make the error for missing statistics, with the command that would compute them."""
         flags = ["--from", source]
         for name, value in self.settings.items():
             if value and name != "normalize":

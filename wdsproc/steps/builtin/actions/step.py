@@ -51,15 +51,14 @@ class ActionsStep(Step, ActionOptions):
 
     @property
     def suffixes(self) -> list[str]:
-        return [".npy", "_mask.npy", *["_code_mask.npy"] * (self.vocabulary == "paligemma")]
+        if self.vocabulary == "paligemma":
+            return [".npy", "_mask.npy", "_code_mask.npy"]
+        return [".npy", "_mask.npy"]
 
     def settled(self, pins: Pins) -> Self:
         revision = None if os.path.isabs(self.tokenizer) else pins.revision(self.tokenizer, self.revision)
-        return (
-            super()
-            .settled(pins)
-            .model_copy(update={"revision": revision, "stats": self.stats and pinned(self.stats, pins)})
-        )
+        stats = pinned(self.stats, pins) if self.stats else None
+        return super().settled(pins).model_copy(update={"revision": revision, "stats": stats})
 
     def bound(self, upstream: Upstream) -> Self:
         beside_tokenizer = file_in(self.tokenizer, self.revision, STATS_NAME)
@@ -129,14 +128,18 @@ class ActionsStep(Step, ActionOptions):
         return first
 
     def _read_tokenizer(self) -> tuple[dict[str, Any], str]:
-        """Only JSON is read. A folder's Python file is never run."""
+        """Return the processor's config and the text of tokenizer.json. A folder's Python file is never run."""
 
         def find(*names: str) -> Path:
-            if path := next(filter(None, (file_in(self.tokenizer, self.revision, name) for name in names)), None):
-                return path
-            raise UsageError(f"{self.tokenizer} has no {names[0]}, so it is not a FAST tokenizer")
+            for name in names:
+                if path := file_in(self.tokenizer, self.revision, name):
+                    return path
+            raise UsageError(
+                f"{self.tokenizer} has no {names[0]}, so it is not a FAST tokenizer. `wdsproc fit actions` makes one"
+            )
 
-        config = read_json_object(path := find("processor_config.json"))
+        path = find("processor_config.json")
+        config = read_json_object(path)
         scale, min_token = config.get("scale"), config.get("min_token")
         if not (isinstance(scale, int | float) and scale > 0 and isinstance(min_token, int)):
             raise UsageError(f"{path} must give a `scale` above 0 and a whole `min_token`")

@@ -1,4 +1,4 @@
-"""The step `frames` at work. A row is one frame, whichever picture, sequence or video it comes from."""
+"""The encoder of the step `frames`. A row is one frame, whether of a picture, a sequence or a video."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
@@ -18,7 +18,7 @@ from wdsproc.steps.vectors import unit_length
 
 
 class Preprocessor(Protocol):
-    """A large frame is made small on the host, and a small one is resized on the device. So few bytes are copied."""
+    """Resizes and normalises frames. Large ones shrink on the host and small ones on the device, to copy few bytes."""
 
     def resized_size(self, height: int, width: int) -> tuple[int, int]: ...
     def output_size(self, height: int, width: int) -> tuple[int, int]: ...
@@ -71,7 +71,7 @@ class FramesEncoder(Encoder):
         return Prepared(self._rows(frames), is_picture)
 
     def collate(self, rows: list[Row]) -> tuple[torch.Tensor, list[_Run]]:
-        """All in one buffer, even where frames that have yet to be resized differ in size."""
+        """Pack all frames into one buffer, even if those that have yet to be resized differ in size."""
         buffer = self._device.host_buffer((sum(row.nbytes for row in rows),), torch.uint8)
         runs, start = [], 0
         frames: Iterable[_Frame] = (row.input for row in rows)
@@ -104,7 +104,7 @@ class FramesEncoder(Encoder):
         return Result({"": unit_length(features) if self._normalizes else features})
 
     def _rows(self, frames: Iterable[np.ndarray]) -> Iterator[Row]:
-        """One frame at a time is decoded at full size. The frames of a sample all have one size."""
+        """Yield a row for each frame, with only one at full size at a time. A sample's frames all have one size."""
         preprocessor, output_size, shrinks = self._preprocessor, None, False
         for frame in frames:
             if output_size is None:

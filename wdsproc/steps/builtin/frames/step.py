@@ -18,11 +18,13 @@ from wdsproc.steps.pretrained import PretrainedStep
 
 
 def _name_or_absolute(value: Any, validation: ValidationInfo) -> Any:
+    """Keep a checkpoint's step or file name as it is, and make a path absolute."""
     if not isinstance(value, int | str | os.PathLike):
         return value
-    return (
-        os.path.abspath(recipe_folder(validation) / Path(str(value)).expanduser()) if "/" in str(value) else str(value)
-    )
+    text = str(value)
+    if "/" not in text:
+        return text
+    return os.path.abspath(recipe_folder(validation) / Path(text).expanduser())
 
 
 class FramesStep(PretrainedStep):
@@ -50,7 +52,8 @@ class FramesStep(PretrainedStep):
             return super().settled(pins)._with_experiment(Path(self.model))
         if self.checkpoint or self.untrained:
             raise UsageError(
-                f"`checkpoint` and `untrained` are for XIRL experiments, and {self.model} has no config.yaml"
+                f"`checkpoint` and `untrained` are for XIRL experiments, and {self.model} has no config.yaml. "
+                "Leave them out"
             )
         defaults = {"stride": self.stride or 1, "precision": self.precision or pins.fast_precision(self.use)}
         return PretrainedStep.settled(self.model_copy(update=defaults), pins)
@@ -89,15 +92,17 @@ class FramesStep(PretrainedStep):
         return FramesEncoder(model, declared if self.size is None else declared.with_size(self.size), device, **options)
 
     def _with_experiment(self, folder: Path) -> Self:
+        """Return a copy that takes its missing options and its checkpoint from an XIRL experiment."""
         config = read_config(folder)
         if config.transforms != ["global_resize"]:
             raise UsageError(
-                f"{folder} has the eval_transforms {config.transforms}, and wdsproc has only global_resize"
+                f"{folder} has the eval_transforms {config.transforms}, and wdsproc has only global_resize. "
+                "The model can run in a step of your own"
             )
         if self.features == "patches":
-            raise UsageError("an XIRL model has no patches")
+            raise UsageError("an XIRL model has no patches, so leave out `features`")
         if self.untrained and self.checkpoint:
-            raise UsageError("`untrained` does not go with `checkpoint`")
+            raise UsageError("`untrained` does not go with `checkpoint`. Leave one out")
         size = self.size or config.size
         step = self.model_copy(
             update={
@@ -112,5 +117,5 @@ class FramesStep(PretrainedStep):
     def _weights(self, pins: Pins) -> str | None:
         if self._xirl is None:
             return super()._weights(pins)
-        # Not the whole folder, which also gets logs, later checkpoints and the goal.
+        # Only the checkpoint is hashed, because the folder also gets logs, later checkpoints and the goal.
         return pins.digest(Path(self.checkpoint)) if self.checkpoint else None

@@ -1,4 +1,4 @@
-"""The step `vae` at work. A row is one picture or one whole clip. Padding would change a latent, so there is none."""
+"""The encoder of the step `vae`. A row is one picture or one whole clip. Nothing is padded, as that changes latents."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -62,14 +62,17 @@ class VaeEncoder(Encoder):
 
     @exact_inference()
     def forward(self, batch: torch.Tensor) -> Download:
-        """(N, views, moments, C, ...). A mirrored picture is encoded too, since its latent is not the mirrored one."""
+        """Encode a batch to (N, views, moments, C, ...).
+
+        With `flip`, the mirrored picture is a second view, because its latent is not the mirrored latent.
+        """
         clips = self._device.upload(batch)
         views = [clips, clips.flip(3)] if self._step.flip else [clips]
         moments = [torch.stack(self._encode(view)[: self._n_moments], dim=1) for view in views]
         return self._device.download(torch.stack(moments, dim=1).float())
 
     def collect(self, rows: list[Row], launched: Download) -> Iterator[np.ndarray]:
-        """Each is a copy, because a sample that waits for a rare bucket must not keep its whole batch in memory."""
+        """Yield copies, so that a sample that waits for a rare bucket does not keep its whole batch in memory."""
         return (moments.copy() for moments in launched.wait())
 
     def finish(self, outputs: list[np.ndarray], context: _Sample) -> Result:

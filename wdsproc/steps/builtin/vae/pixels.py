@@ -13,7 +13,7 @@ from wdsproc.steps.pictures import frames_of
 
 
 def framed(value: Any, framing: Framing) -> Iterator[tuple[np.ndarray, Fit]]:
-    """One frame at a time is decoded at full size. All of a sample's frames have the same fit."""
+    """Yield each frame with its fit, which is the same for all. Only one frame at a time is held at full size."""
     frames, _ = frames_of(value, lambda height, width: framing.fit(height, width).resized)
     fit = None
     for frame in frames:

@@ -1,5 +1,6 @@
 """Step `vae`: a picture or a video to the latents that a diffusion model is trained on."""
 
+import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -27,7 +28,7 @@ _CPU_BATCH_PIXELS, _GPU_BATCH_PIXELS, _MOST_PICTURES = 1 << 18, 1 << 22, 32
 
 
 def buckets_among(counts: Mapping[str, Any]) -> dict[str, Any]:
-    """Of the step's counts, those of samples by `WIDTHxHEIGHT`, or by `WIDTHxHEIGHTxFRAMES` for a video VAE."""
+    """Pick the counts of samples by bucket, named `WIDTHxHEIGHT`, or `WIDTHxHEIGHTxFRAMES` for a video VAE."""
     return {name: count for name, count in counts.items() if re.fullmatch(r"\d+(x\d+)+", name)}
 
 
@@ -90,7 +91,8 @@ class VaeStep(PretrainedStep):
         assert self.buckets is not None
         if not self.upscale:
             return BucketsWithoutUpscaling(self.buckets, step)
-        half, twice = max(1, self.buckets // 2 // step) * step, -(-2 * self.buckets // step) * step
+        half = max(1, self.buckets // 2 // step) * step
+        twice = math.ceil(2 * self.buckets / step) * step
         return Buckets(self.buckets, step, self.min_side or half, self.max_side or twice)
 
     def settled(self, pins: Pins) -> Self:
@@ -100,12 +102,15 @@ class VaeStep(PretrainedStep):
         class_name = config["_class_name"]
         if (self.std or self.latent == "sample") and not VAES[class_name].has_distribution:
             raise UsageError(f"an {class_name} gives no distribution, so `std` and `latent: sample` do not apply")
-        # As in diffusers, the flag is set unless the config or the class says otherwise, and spares bfloat16.
+        # As in diffusers, `force_upcast` has the class's default where the config lacks it, and affects only float16.
         if step.precision == "float16" and config.get("force_upcast", VAES[class_name].upcasts_by_default):
             warn(f"note: {self.model} overflows in float16, as its `force_upcast` says, so it computes in float32")
             step = step.model_copy(update={"precision": "float32"})
         if self.selectors[0].options.size and not VAES[class_name].takes_video:
-            warn("warning: with `size` in `from`, pictures are resized twice, and the recorded original size is wrong")
+            warn(
+                "warning: with `size` in `from`, pictures are resized twice, and the recorded original size is wrong. "
+                "Leave it out of `from`"
+            )
         step._class_name, step._subfolder = class_name, subfolder
         return step
 
@@ -142,7 +147,7 @@ class VaeStep(PretrainedStep):
         return Vae(network, device, str(self.precision), scaled=self.scaled, tiling=self.tiling)
 
     def _find_vae(self) -> tuple[str, dict[str, Any]]:
-        """Its folder within `model`, and its config. A pipeline may have a `config.json` of its own too."""
+        """Return the VAE's subfolder within `model`, and its config. A pipeline may have a `config.json` too."""
         class_name = None
         for subfolder in ("", "vae"):
             config = self.read_json(f"{subfolder}/config.json".lstrip("/")) or {}
@@ -152,7 +157,7 @@ class VaeStep(PretrainedStep):
         if class_name is None:
             raise UsageError(
                 f"{self.model} is neither a VAE nor a pipeline in diffusers' layout: "
-                "no config.json or vae/config.json names a class"
+                "no config.json or vae/config.json names a class. Save it with diffusers' `save_pretrained`"
             )
         raise UsageError(
             f"{self.model} holds a {class_name}, and the step `vae` knows {', '.join(VAES)}. "
@@ -160,5 +165,5 @@ class VaeStep(PretrainedStep):
         )
 
     def _weights(self, pins: Pins) -> str | None:
-        """Of a pipeline's folder only the VAE counts, so that training the denoiser makes no latent stale."""
+        """Hash only the VAE of a pipeline's folder, so that training its denoiser makes no latent stale."""
         return pins.digest(Path(self.model, self._subfolder)) if self.is_folder else self.revision
