@@ -13,7 +13,7 @@ _QUERY = re.compile(r"""(https?://[^\s?'"]*|://[^\s?'"]*(?=\?\S*=))\?\S+?(?=[:,.
 
 
 def redact(text: str) -> str:
-    """Without the passwords and the queries of any URLs in it, since a query may be a signature."""
+    """The text without the passwords and the queries of its URLs, since a query may hold a signature."""
     return _QUERY.sub(r"\1", _USER_AND_PASSWORD.sub("", text)) if "://" in text else text
 
 
@@ -47,6 +47,7 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
 
 
 def name_some(names: Iterable[str], most: int = 8) -> str:
+    """The first few names, and how many more there are."""
     listed = list(names)
     more = f" and {len(listed) - most} more" if len(listed) > most else ""
     return ", ".join(listed[:most]) + more
@@ -79,7 +80,7 @@ def is_system_error(error: BaseException) -> bool:
 
 
 def as_rejection(error: SampleError | OSError) -> SampleError:
-    """For an error while one sample is decoded. One that says nothing about the sample is raised again."""
+    """Turn an error from decoding a sample into its rejection. A system error is not its fault, and is raised."""
     if is_system_error(error):
         raise error
     return error if isinstance(error, SampleError) else SampleError(f"cannot be decoded ({explain(error)})")

@@ -31,6 +31,7 @@ def count(number: int, noun: str) -> str:
 
 
 def tally(counts: Mapping[str, float | None]) -> str:
+    """Such as "cut captions: 3, filtered: 1,200"."""
     numbers = {
         name: f"{it:.3g}" if isinstance(it, float) else f"{it:,}" for name, it in counts.items() if it is not None
     }

@@ -1,4 +1,4 @@
-"""See the pending shards through a launcher, and keep account of what it reports."""
+"""Give the pending shards to a launcher, record what it reports, and finish each output once its shards are done."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -28,12 +28,13 @@ def dispatch(
     summary: RunSummary,
     pins: dict[str, Any],
 ) -> bool:
-    """Whether a streak of failures stopped the work early."""
+    """Gives whether too many failures in a row stopped the work early."""
     earlier = [find_earlier(plan, others, plan.store.folder) for plan in plans]
     without_constants = [borrow_constants(plan, others) if plan.todo else frozenset() for plan in plans]
     failed_before = [set(plan.store.failed_stems()) for plan in plans]
+    # Each with the position of its plan.
     pending = [(number, todo) for number, plan in enumerate(plans) for todo in plan.todo]
-    # Such a streak stops a run, so shards that failed before go last, where they block nothing.
+    # Failures in a row stop a run, so the shards that failed before go last, where they block no others.
     pending.sort(key=lambda pair: pair[1].location.stem in failed_before[pair[0]])
     tasks = [
         replace(
@@ -54,10 +55,12 @@ def dispatch(
                 summary.failures[str(location)] = redact(event.message)
                 with suppress(OSError):  # The store itself may be what failed.
                     plans[at].store.write_failure(location.stem, event.message)
-                if (streak := streak + 1) == _FAILURES_IN_A_ROW and n_left:
+                streak += 1
+                if streak == _FAILURES_IN_A_ROW and n_left:
                     break
                 continue
-            streak, plans[at].current[location.stem] = 0, event.record
+            streak = 0
+            plans[at].current[location.stem] = event.record
             summary.add(event)
             journals[at].add(event.record, event.record_stamp)
             n_finished[at] += 1

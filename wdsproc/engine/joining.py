@@ -14,7 +14,7 @@ from wdsproc.format.tar.index import ShardIndex
 
 
 class OpenAddOns:
-    """`files` closes them."""
+    """The shards stay open until `files` is closed."""
 
     def __init__(self, add_ons: Sequence[AddOnShard], scratch: Path | None, files: ExitStack) -> None:
         self._add_ons = add_ons
@@ -33,6 +33,7 @@ class OpenAddOns:
         return tuple(field for _, index in self._opened for field in index.fields)
 
     def check_origin(self, input_digest: str) -> None:
+        """Refuse an add-on that was made from other content than the input shard has."""
         for add_on in self._add_ons:
             if add_on.input_digest not in ("", input_digest):
                 raise ShardError(other_origin(add_on.location or "in `join`", "this shard"))

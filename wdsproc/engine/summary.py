@@ -72,7 +72,7 @@ class OutputSummary:
         if self.n_rejected:
             rows[-1] = rows[-1][0], f"{rows[-1][1]} (`wdsproc inspect` says why)"
         if self.n_in and not self.n_out:
-            rows.append(("warning", "no sample is left, so there is no shard"))
+            rows.append(("warning", "no sample is left, so there is no shard. Check the counts below, and the filters"))
         if self.skipped:
             rows.append(("skipped", terminal.tally(self.skipped)))
         if self.n_not_joined is not None:

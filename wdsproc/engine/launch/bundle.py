@@ -1,4 +1,8 @@
-"""The files of users' steps, for a node that does not share the recipe's folder."""
+"""The files of users' steps, for a node that does not share the recipe's folder.
+
+Ray's `runtime_env` cannot do this. It uploads local files only when a job starts, so not into a connection that the
+user's program has already made. It would also put them at other paths on the nodes that do share the folder.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,14 +23,14 @@ class Bundle:
     def of(cls, folder: Path, steps: Sequence[ResolvedStep]) -> "Bundle":
         files: dict[Path, bytes | None] = {}
         room = _MOST_BYTES
-        for path in sorted(
-            {path for step in steps for path in step.step.own_files()}, key=lambda it: it.stat().st_size
-        ):
+        paths = {path for step in steps for path in step.step.own_files()}
+        for path in sorted(paths, key=lambda path: path.stat().st_size):
             room -= path.stat().st_size
             files[path] = path.read_bytes() if room >= 0 else None
         return cls(folder, files)
 
     def is_here(self) -> bool:
+        """Whether this node has the same files at the same paths, and so needs no copies."""
         small = ((path, data) for path, data in self.files.items() if data is not None)
         return self.folder.is_dir() and all(path.is_file() and path.read_bytes() == data for path, data in small)
 

@@ -52,7 +52,7 @@ class Slot:
 
 
 class Devices:
-    """The GPUs are looked for only once there is work, or a precision to settle."""
+    """It looks for GPUs only when there is work, or when the default precision has to be chosen."""
 
     def __init__(self, choice: str = "auto", workers: int | None = None, share: NodeShare | None = None) -> None:
         if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+(,\d+)*)?", choice):
@@ -66,7 +66,9 @@ class Devices:
         if kind in ("auto", "cuda") and (count := len(self._gpus.bfloat16)):
             chosen = list(dict.fromkeys(map(int, numbers.split(",")))) if numbers else list(range(count))
             if max(chosen) >= count:
-                raise UsageError(f"there is no GPU {max(chosen)}: torch sees {count}, numbered from 0")
+                raise UsageError(
+                    f"there is no GPU {max(chosen)}: torch sees {count}, numbered from 0. Correct --device"
+                )
             return [f"cuda:{number}" for number in self._share.of_gpus(chosen, count)]
         if kind in ("auto", "mps") and self._gpus.has_mps:
             return ["mps"]
@@ -85,7 +87,8 @@ class Devices:
 
         count = min(self._workers or len(self.labels), n_shards)
         share, spare = divmod(self._share.of_cores(cpu_count()), count)
-        return [Slot(self.labels[n % len(self.labels)], max(1, share + (n < spare))) for n in range(count)]
+        threads = [share + 1] * spare + [max(1, share)] * (count - spare)
+        return [Slot(self.labels[n % len(self.labels)], threads[n]) for n in range(count)]
 
     @cached_property
     def _gpus(self) -> gpus.Gpus:

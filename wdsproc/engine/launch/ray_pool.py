@@ -26,7 +26,7 @@ _SECONDS_PER_POLL = 1.0
 
 
 class RayCluster:
-    """It connects only once there is work, or a precision to settle."""
+    """It connects to Ray only when there is work, or when the default precision has to be chosen."""
 
     def __init__(self, address: str, device: str, workers: int | None, held: ExitStack) -> None:
         require_extra("ray", "ray")
@@ -45,8 +45,10 @@ class RayCluster:
         nodes = [node for node in self._nodes if node.get(self._kind)] or [{"CPU": 1}]
         n_places = int(sum(node.get("GPU", 0) for node in nodes)) if self._kind == "GPU" else len(nodes)
         count = self._workers or max(n_places, 1)
+        # A place is a GPU, or a node without one. So many workers share each place.
         sharing = math.ceil(count / n_places) if n_places else 1
-        cores = min(node.get("CPU", 0) / (node.get("GPU", 1) if self._kind == "GPU" else 1) for node in nodes) / sharing
+        cores_of_places = [node.get("CPU", 0) / (node.get("GPU", 1) if self._kind == "GPU" else 1) for node in nodes]
+        cores = min(cores_of_places) / sharing
         # Rounded down, since shares that add up to a little more than all would leave a worker waiting.
         resources = {"num_cpus": int(cores) or math.floor(cores * 100) / 100}
         resources["num_gpus"] = math.floor(100 / sharing) / 100 if self._kind == "GPU" else 0
@@ -55,6 +57,7 @@ class RayCluster:
 
     @cached_property
     def _kind(self) -> str:
+        """The Ray resource that the workers compute on: "GPU" or "CPU"."""
         has_gpus = any(node.get("GPU") for node in self._nodes)
         if self._device == "cuda" and not has_gpus and not self._workers:
             raise UsageError("the Ray cluster has no GPU. If it scales up on demand, say how many with --workers")
@@ -122,15 +125,16 @@ class _RayWorker:
 
 
 class _Actor:
-    """When it dies, its worker process does too."""
+    """Runs on a node, and passes messages to and from a worker process, which ends when the actor does."""
 
     def begin(
         self, version: str, slot: Slot, n_steps: int, bundle: Bundle, stores: list[OutputFolder], limits: dict[str, str]
     ) -> list[Event]:
         try:
             if version != __version__:
-                raise UsageError(f"the node {os.uname().nodename} has wdsproc {__version__}, not {version}")
-            for store in stores:  # Or each node would fill a folder of that name on its own disk.
+                raise UsageError(f"the node {os.uname().nodename} has wdsproc {__version__}. Install {version} there")
+            # A node that cannot see the output would write to a folder of that name on its own disk.
+            for store in stores:
                 if store.folder.scratch:
                     store.folder.scratch.mkdir(parents=True, exist_ok=True)
                 if store.read_state() is None:
@@ -169,7 +173,7 @@ def _connection(address: str) -> Iterator[None]:
     try:
         ray.init(address, logging_level=logging.ERROR)
     except (ConnectionError, ValueError, RuntimeError) as error:
-        raise WdsprocError(f"cannot connect to Ray at {address}: {error}") from None
+        raise WdsprocError(f"cannot connect to Ray at {address}: {error}. Check `ray status`") from None
     try:
         yield
     finally:

@@ -28,7 +28,7 @@ from wdsproc.steps.pins import digest_of_json
 
 
 def claim(plan: Plan, new_recipe: bool) -> None:
-    """Parts with different recipes would undo each other's work, and never finish."""
+    """Check that all parts run one recipe. With different ones they would undo each other's work for ever."""
     if plan.part is None:
         plan.store.forget_parts()
         return
@@ -62,7 +62,7 @@ def begin(plan: Plan, pins: dict[str, Any]) -> None:
     state.pins, state.is_first_release = state.pins | pins, False
     state.identities |= {step.fingerprint: step.public_identity for step in plan.steps}
     store.remove_temporary_files()
-    if plan.part and not plan.is_done:  # The part that finishes the dataset hashes nothing of ours.
+    if plan.part and not plan.is_done:  # The part that finishes the dataset will not hash this part's files.
         together(store.ledger.write, plan.refreshed)
     if not (plan.todo or plan.gone):
         if store.read_state_file() is None:
@@ -81,7 +81,10 @@ def begin(plan: Plan, pins: dict[str, Any]) -> None:
 
 
 def _forget_forced_results(plan: Plan) -> None:
-    """The state may be lost, and parts overwrite each other's. So no table or record may offer what is forced."""
+    """Remove the tables and records of what --force replaces, so that an interrupted run cannot reuse them.
+
+    A note in `run.json` would not do, because that file may be lost, and parts overwrite each other's.
+    """
     store = plan.store
     forced = {todo.location.stem for todo in plan.todo if plan.is_forced or todo.is_forced}
     if not (forced or plan.is_forced):
@@ -89,13 +92,16 @@ def _forget_forced_results(plan: Plan) -> None:
     stems = {shard.stem for shard in plan.input.shards}
     tables = list_tables(store.folder, TABLES)
     store.folder.remove(name for name in tables if label_of(name) in forced or label_of(name) not in stems)
-    together(store.ledger.forget, sorted(forced | {record.stem for record in plan.outdated} - stems))
+    together(store.ledger.forget, sorted(forced | ({record.stem for record in plan.outdated} - stems)))
 
 
 def finish_if_done(plan: Plan, pins: dict[str, Any]) -> None:
-    """Once every record is current, whichever run made it. Files that would not change are not touched."""
+    """Mark the dataset complete if every shard is up to date, whichever run made it.
+
+    A file that would not change is not touched, so a run with nothing to do writes nothing.
+    """
     latest = plan
-    if plan.part and (plan.todo or not plan.is_done):
+    if plan.part and (plan.todo or not plan.is_done):  # Other parts may have finished shards meanwhile.
         latest = make_plan(plan.recipe, plan.input, plan.store, plan.steps, plan.part)
         plan.current = latest.current
     if not latest.is_done:
@@ -123,6 +129,7 @@ def finish_if_done(plan: Plan, pins: dict[str, Any]) -> None:
 
 
 def _describe(plan: Plan, records: list[Record]) -> Info:
+    """The finished `dataset_info.json`."""
     inherited, recipe, new_name = plan.input.info, plan.recipe, plan.recipe.rename.name_of
 
     def is_kept(field: str) -> bool:

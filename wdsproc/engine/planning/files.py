@@ -1,4 +1,7 @@
-"""Hold the input's and the output's files against their records. A file is hashed only if its stamp has changed."""
+"""Compare the input's and the output's files with their records.
+
+A file is hashed only if its stamp, which is its size and its time or ETag, has changed.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
@@ -34,7 +37,10 @@ class Checked:
 def same_inputs(
     shards: list[ShardLocation], records: Mapping[str, Record | None], orphans: list[Record], may_hash: Collection[str]
 ) -> dict[str, Record]:
-    """By stem, the record that was made from each shard's content, with where and when its file now is."""
+    """By stem, the record that was made from each shard's content, updated to the shard's present place and stamp.
+
+    `orphans` are records whose stem has left the input. A shard that was renamed finds its record among them.
+    """
     orphan_sizes = {orphan.source.size for orphan in orphans}
     same, suspects = {}, []
     for shard in shards:
@@ -45,8 +51,8 @@ def same_inputs(
             if record and record.is_rebuilt:  # The worker compares the content before it takes any result.
                 same[shard.stem] = record
         elif shard.stem in may_hash:
-            may_be_renamed = shard.size in orphan_sizes or UNKNOWN_SIZE in orphan_sizes
-            if record.source.may_have_size(shard.size) if record else may_be_renamed:
+            old_sizes = {record.source.size} if record else orphan_sizes
+            if shard.size in old_sizes or UNKNOWN_SIZE in old_sizes:
                 suspects.append(shard)
     orphan_by_digest = {orphan.source.digest: orphan for orphan in reversed(orphans)}
     for shard, digest in digests_of(suspects):
@@ -75,7 +81,9 @@ def check_outputs(
             result.damaged += ("output",)
         for kind, name, identity in _files_of(record):
             stamp = stamps.get(name)
-            if stamp and (identity.has(stamp) if identity else stem not in may_hash):
+            # A file without a recorded checksum is left to the part that may hash it.
+            is_trusted = stamp and (identity.has(stamp) if identity else stem not in may_hash)
+            if is_trusted:
                 continue
             if stamp and stem in may_hash and (identity is None or identity.size == stamp.size):
                 suspects[ShardLocation.of(store.folder.address, name, stamp)].append((result, kind))
@@ -112,7 +120,7 @@ def _check_content(store: OutputFolder, result: Checked, kind: str, found: FileI
 
 
 def digests_of(files: Collection[ShardLocation]) -> Iterator[tuple[ShardLocation, str]]:
-    """Hashing is needed only for files that were touched or moved, but then often for all of them."""
+    """Hash several files at a time. After a copy, all of a dataset's files may need it."""
     if files:
         with Progress("hashing touched files", "file") as progress, ThreadPoolExecutor(_HASHING_THREADS) as pool:
             for done, pair in enumerate(zip(files, pool.map(digest_of_shard, files), strict=True), 1):

@@ -19,6 +19,7 @@ class NodeShare:
     node_cores: int = 0
 
     def of_gpus(self, chosen: list[int], n_visible: int) -> list[int]:
+        """This part's GPUs. With fewer GPUs than parts, several parts share one."""
         if n_visible < self.node_gpus:
             return chosen
         return chosen[self.number % len(chosen) :: self.count]
@@ -47,7 +48,7 @@ class Part:
 
 
 def _from_launcher(environment: Mapping[str, str]) -> Part:
-    """An array's task may itself be several processes."""
+    """Read the part from Slurm's or torchrun's variables. A task of a Slurm array may itself have several ranks."""
     numbers = {name: int(value) for name, value in environment.items() if value.isdecimal()}
     ranks, on_node = None, NodeShare()
     if "RANK" in numbers and "WORLD_SIZE" in numbers:

@@ -23,6 +23,8 @@ from wdsproc.format.storage.addresses import PIPE
 
 @dataclass(frozen=True, slots=True)
 class Todo:
+    """A shard that has to be written, and why."""
+
     location: ShardLocation
     previous: Record | None  # Made from the same content.
     reasons: tuple[str, ...]
@@ -35,7 +37,7 @@ class Todo:
 
 @dataclass
 class Plan:
-    """For one output folder."""
+    """What is left to do in one output folder."""
 
     recipe: Recipe
     input: Input
@@ -48,9 +50,9 @@ class Plan:
     todo: list[Todo] = field(default_factory=list)  # Of this part's share.
     lost: dict[str, str] = field(default_factory=dict)  # Outputs that only --prune may discard, and why.
     gone: list[str] = field(default_factory=list)  # Stems that the input no longer has. They serve until the end.
-    refreshed: list[Record] = field(default_factory=list)  # Current ones whose files were touched or moved.
-    record_files: list[str] = field(default_factory=list)
-    has_rebuilt_records: bool = False  # `dataset_info.json` stands in for some that are lost.
+    refreshed: list[Record] = field(default_factory=list)  # Current records whose files were touched or moved.
+    record_files: list[str] = field(default_factory=list)  # The files that the records were read from.
+    has_rebuilt_records: bool = False  # `dataset_info.json` stands in for some lost records.
     outdated: list[Record] = field(default_factory=list)  # Records whose input has changed or gone.
     tables_of_same_inputs: set[str] = field(default_factory=set)  # Of all other records.
     is_forced: bool = False  # This run was given --force.
@@ -58,7 +60,7 @@ class Plan:
 
     @property
     def share(self) -> list[ShardLocation]:
-        """Of the whole input, never of what is pending, so that parts which start at other times agree."""
+        """This part's shards. They are dealt from the whole input, so that parts which start later agree."""
         return self.input.shards[self.part.number :: self.part.count] if self.part else self.input.shards
 
     @property
@@ -147,7 +149,7 @@ def make_plan(
 
 
 def _require_new(store: OutputFolder, names: Collection[str], force: bool) -> None:
-    """For a folder without any bookkeeping, and without a finished run's `dataset_info.json`."""
+    """Refuse a folder that has files but no bookkeeping, since nothing then says how those files were made."""
     try:
         was_begun = INFO_NAME in names and is_unfinished(read_info(store.folder.address))
     except DamagedInfoError as error:
@@ -165,7 +167,7 @@ def _require_new(store: OutputFolder, names: Collection[str], force: bool) -> No
 
 
 def _todo_without_record(plan: Plan, shard: ShardLocation, records: Mapping[str, Record | None], is_own: bool) -> Todo:
-    """No record was made from this content, as far as this part can tell."""
+    """For a shard whose content no record was made from, as far as this part can tell."""
     if (recorded := records.get(shard.stem)) is None:
         return Todo(shard, None, ("unfinished" if shard.stem in records else "new input",))
     is_known_to_differ = is_own or not recorded.source.may_have_size(shard.size)
@@ -176,7 +178,7 @@ def _todo_without_record(plan: Plan, shard: ShardLocation, records: Mapping[str,
 
 
 def _todo_with_record(plan: Plan, shard: ShardLocation, checked: Checked, force: bool, retry_rejected: bool) -> Todo:
-    """It has no reasons if the shard is up to date."""
+    """For a shard whose content is as its record says. The result has no reasons if the shard is up to date."""
     record = checked.record
     if force:
         plan.state.forced[record.stem] = record.finished_at

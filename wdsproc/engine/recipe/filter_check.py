@@ -1,4 +1,4 @@
-"""Hold the filters against the first shard. A misspelt column would be NULL, and so drop every sample."""
+"""Try the filters on the first shard. A misspelt column would be NULL, and so drop every sample."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress

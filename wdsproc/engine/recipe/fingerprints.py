@@ -27,14 +27,16 @@ _USUAL_EXTENSIONS = (".npy", ".txt", ".json")
 
 @dataclass(frozen=True)
 class ResolvedStep:
+    """A recipe's step with all defaults filled in. `identity` is what its fingerprint is the hash of."""
+
     name: str
-    step: Step  # Settled.
+    step: Step
     reads: tuple[str, ...]  # The earlier steps whose fields it may select.
     identity: dict[str, Any]
-    provenance: dict[str, Any]
+    provenance: dict[str, Any]  # What `dataset_info.json` says about it.
     pins: dict[str, Any]
-    additions: dict[str, str]  # What decides its values too, and the first release's fingerprints left out.
-    unverified: str = ""  # Those of them that this run takes on trust, in words.
+    additions: dict[str, str]  # Parts of the identity that the first release did not record.
+    unverified: str = ""  # In words, the additions that this run assumes not to have changed.
 
     @cached_property
     def fingerprint(self) -> str:
@@ -146,7 +148,7 @@ def _additions(step: Step, pins: Pins) -> dict[str, str]:
 
 
 def _lost_in_json(value: Any, place: str) -> Iterator[str]:
-    """pydantic writes null for a number that is not finite, and text for any key."""
+    """Describe what pydantic's JSON loses: it writes null for a number that is not finite, and text for any key."""
     if isinstance(value, float) and not math.isfinite(value):
         yield f"{place} is {value}"
     elif isinstance(value, dict):
@@ -162,8 +164,10 @@ def _lost_in_json(value: Any, place: str) -> Iterator[str]:
 def _add_to_identity(
     identity: dict[str, Any], additions: dict[str, str], pins: Pins, of_first_release: Collection[str]
 ) -> bool:
-    """An upgrade must recompute nothing, so the first release's results keep their fingerprint until the additions
-    change from what the upgrade found. This returns whether the present run is that upgrade.
+    """Put the additions into the identity, except for results of the first release. Gives whether they are trusted.
+
+    An upgrade must recompute nothing. So the first run after one pins the additions as it finds them, and trusts
+    that the old results were made with those. The old fingerprint then stays until they change.
     """
     fingerprint = digest_of_json(identity)
     name = f"additions to {fingerprint}"
@@ -179,7 +183,7 @@ def _add_to_identity(
 
 
 def settled_choices(steps: Sequence[ResolvedStep]) -> dict[str, Any]:
-    """The pins that nothing could work out again. The others only save hashing large files."""
+    """The pins without the cached hashes of large files, which can always be worked out again."""
     pins = steps[-1].pins if steps else {}
     return {name: pins[name] for name in sorted(pins) if not name.startswith(FILE_HASH)}
 
@@ -187,9 +191,9 @@ def settled_choices(steps: Sequence[ResolvedStep]) -> dict[str, Any]:
 def _redacted(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: _redacted(item) for name, item in value.items()}
-    return (
-        list(map(_redacted, value)) if isinstance(value, list) else redact(value) if isinstance(value, str) else value
-    )
+    if isinstance(value, list):
+        return list(map(_redacted, value))
+    return redact(value) if isinstance(value, str) else value
 
 
 def describe_change(old: dict[str, Any], new: dict[str, Any]) -> str:

@@ -61,7 +61,7 @@ def open_input(split: Split, recipe: Recipe) -> Input:
 
 
 def _offers(dataset: Dataset, add_on: Dataset) -> dict[str, AddOnShard]:
-    """By stem. `input_digest` is what the add-on itself says that it was made from."""
+    """What one add-on has for each stem. `input_digest` is what the add-on says that it was made from."""
     offers = {stem: AddOnShard(None, "", digest) for stem, digest in compared_by_dedup(add_on).items()}
     for shard in add_on.shards:
         listing = add_on.listing(shard)
@@ -76,7 +76,10 @@ def _offers(dataset: Dataset, add_on: Dataset) -> dict[str, AddOnShard]:
 
 
 def _paired(dataset: Dataset, shard: ShardLocation, offers: list[AddOnShard]) -> tuple[AddOnShard, ...]:
-    """Only a worker, which reads it, can check a shard that no `dataset_info.json` lists."""
+    """Check that each add-on shard was made from this shard, from the same input as it, or from another add-on.
+
+    If no `dataset_info.json` lists this shard, its digest is not known yet, and the worker does the check.
+    """
     made_from = {offer.digest: offer.input_digest for offer in offers if offer.location}
     listing, paired = dataset.listing(shard), []
     for offer in offers:

@@ -1,4 +1,4 @@
-"""Hold the recipe against the first shard, before anything is changed or any model is loaded."""
+"""Check the recipe's fields in the first shard, before anything is changed or any model is loaded."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
@@ -32,7 +32,8 @@ def check_fields(input: Input, steps: Sequence[ResolvedStep], recipe: Recipe, sc
         except (ShardError, OSError) as error:  # The run itself fails that shard, by name.
             if is_disk_full(error):
                 raise
-            if (unreadable := unreadable + 1) == _MOST_UNREADABLE:
+            unreadable += 1
+            if unreadable == _MOST_UNREADABLE:
                 return
 
 
@@ -67,7 +68,7 @@ def _without_cut(fields: tuple[str, ...], steps: Sequence[ResolvedStep]) -> tupl
 def _check_shard(
     location: ShardLocation, input: Input, steps: Sequence[ResolvedStep], recipe: Recipe, scratch: Path | None
 ) -> bool:
-    """Whether it has samples. Its beginning is enough if that has all the fields, but a column may be rare."""
+    """Gives whether the shard has samples. Only its beginning is read, unless a field or column may lie later."""
     has_filter = any(isinstance(step.step, FilterStep) for step in steps)
     with ExitStack() as files:
         shard = files.enter_context(OpenShard(location, scratch))
@@ -118,6 +119,7 @@ def _check_output(location: ShardLocation, index: ShardIndex, steps: Sequence[Re
 
 
 def _unmet(steps: Sequence[ResolvedStep], fields: tuple[str, ...]) -> Iterator[tuple[ResolvedStep, Selector]]:
+    """The selectors that neither these fields nor an earlier step can satisfy."""
     for position, step in enumerate(steps):
         for selector in step.selectors:
             from_step = any(earlier.may_write_for(selector) for earlier in steps[:position])
@@ -133,5 +135,6 @@ def _not_renamed(rename: Renaming, fields: tuple[str, ...], steps: Sequence[Reso
 
 
 def _unkept(keep: FieldFilter, fields: tuple[str, ...]) -> Iterator[Selector]:
+    """The patterns in `keep` that match none of these fields."""
     selectors = (Selector(pattern.removeprefix("!")) for pattern in keep.patterns)
     return (selector for selector in selectors if not selector.positions(fields))

@@ -48,6 +48,7 @@ class MaxRejects:
             raise UsageError(f"max_rejects must be a count such as 10 or a share such as 5%, not {self.text}")
 
     def allowed(self, n_samples: int) -> int:
+        """How many of so many samples may be rejected."""
         if not self.text.endswith("%"):
             return int(self.text)
         return math.ceil(Fraction(self.text.rstrip(" %")) * n_samples / 100)
@@ -55,7 +56,8 @@ class MaxRejects:
     def complaint(self, total: int, noun: str, first: Note) -> str:
         return (
             f"more than {self.allowed(total):,} of its {total:,} {noun} were rejected "
-            f"(max_rejects: {self.text}). The first was {first}\n{first.traceback}".rstrip()
+            f"(max_rejects: {self.text}). Mend the cause, or raise max_rejects. "
+            f"The first was {first}\n{first.traceback}".rstrip()
         )
 
 

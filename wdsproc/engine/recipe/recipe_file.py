@@ -68,6 +68,7 @@ def _values(node: yaml.Node, keys: tuple[str, ...] | None = None) -> Iterator[ya
 
 
 def _keep_as_text(node: yaml.Node, keys: tuple[str, ...]) -> None:
+    """Have the values of these keys read as they were written, even if they look like numbers."""
     for value in _values(node, keys):
         for item in value.value if isinstance(value, yaml.SequenceNode) else [value]:
             if isinstance(item, yaml.ScalarNode) and item.tag != _NULL:

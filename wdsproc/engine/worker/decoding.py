@@ -28,14 +28,14 @@ class StagedSample:
     item: Item
     is_needed: bool
     values: list[Any] | None = None  # Its fields, between being read and being prepared.
-    outcome: Outcome | Cut = None  # If that is settled without the device.
-    context: Any = None
+    outcome: Outcome | Cut = None  # Set if no device is needed to know it.
+    context: Any = None  # What the encoder's `finish` needs to know about it.
     notices: Sequence[set[str]] = ()  # What decoding finds in each of its fields, for the summary.
-    unread: Iterable[Row] | None = None
+    unread: Iterable[Row] | None = None  # The rows that have yet to be decoded.
     is_prepared: bool = False  # It has rows, and its outcome will come from them.
     is_decoded: bool = False  # `rows` is complete.
     rows: list[Row] = field(default_factory=list)
-    n_own_rows: int = 0  # Those that no earlier sample shares.
+    n_own_rows: int = 0  # The rows that it does not share with an earlier sample.
 
 
 Piece = tuple[StagedSample, list[Row]]  # A sample with its next rows.
@@ -62,6 +62,7 @@ class Decoder:
 
     @property
     def is_far_enough(self) -> bool:
+        """Whether enough is under way that the caller should take some before it adds more."""
         count = len(self._under_way)
         if count > _TASKS_PER_THREAD * self._n_threads:
             return True
@@ -145,7 +146,7 @@ class Decoder:
 
 
 def prepare_afresh(encoder: Encoder, step: ResolvedStep, item: Item) -> Row:
-    """The one row of a user's step, whose failed call may have changed its arguments."""
+    """Decode a sample again for a user's step, whose failed call may have changed its arguments in place."""
     (prepared,) = encoder.prepare([[selector.read(item.seen_by(step)) for selector in step.step.selectors]])
     assert isinstance(prepared, Prepared)
     (row,) = prepared.rows

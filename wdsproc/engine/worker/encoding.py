@@ -1,6 +1,6 @@
 """The forward phase. One thread loads every encoder and launches every batch, and waits for none of them.
 
-It also keeps each kind of failure as small as it really is: a sample's, a shard's or the worker's.
+It also decides how much an error takes down: one sample, one shard or the whole worker.
 """
 
 import json
@@ -26,7 +26,7 @@ _Value = TypeVar("_Value")
 
 
 class DeviceThread:
-    """Runs calls in order on the thread that serves it. That is the main one, as users' code may expect."""
+    """Runs calls in order on the thread that calls `serve`. That is the main thread, as users' code may expect."""
 
     def __init__(self, device: Device) -> None:
         self.device, self.is_gpu = device, device.is_gpu
@@ -64,12 +64,14 @@ Launch = tuple[list[Row], Any]  # Rows, with what `Encoder.forward` returned for
 
 @dataclass
 class LoadedStep:
+    """A step's encoder on the device, with the batch size that fits there."""
+
     step: ResolvedStep
     encoder: Encoder
     constants: dict[str, Any]
     batch_size: BatchSize
     report: Report
-    row_output_bytes: int = 0  # As last seen.
+    row_output_bytes: int = 0  # The size of the latest row's output, as an estimate for the next.
     _notices: set[object] = field(default_factory=set)
 
     @classmethod
@@ -93,7 +95,7 @@ class LoadedStep:
         return cls(step, encoder, constants, batch_size, report)
 
     def launch(self, work: ShardWork, rows: list[Row], batch: Any) -> list[Launch]:
-        """Usually one launch. After a failure, the rows go in smaller batches."""
+        """Start a batch on the device. If that fails, its rows may be started again as several smaller batches."""
         with work.tally.timed(f"encode {self.step.name}"):
             return self._launch(work, rows, batch)
 
@@ -125,7 +127,7 @@ class LoadedStep:
                 return [(rows, launched)]
             except Exception as error:
                 recovery = self._recover(work, rows, error)
-            # Trying again has to wait until here, where the exception and the device memory that it holds are gone.
+            # The retry must be outside `except`, because the exception holds on to the failed batch's device memory.
             if isinstance(recovery, RowFailure):
                 return [(rows, recovery)]
             if self.encoder.changes_inputs:
@@ -135,7 +137,7 @@ class LoadedStep:
         return [launch for fewer in smaller for launch in self._launch(work, fewer)]
 
     def _recover(self, work: ShardWork, rows: list[Row], error: Exception) -> list[list[Row]] | RowFailure:
-        """The batches to try instead, if any may help."""
+        """After an error, give the smaller batches to try instead, or the failure if none can help."""
         cause = faults.root_cause(error)
         if faults.is_device_out_of_memory(cause) and len(rows) > 1:
             self.batch_size.lower(rows)
@@ -150,7 +152,7 @@ class LoadedStep:
         return [[row] for row in rows]
 
     def _shard_failure(self, work: ShardWork, rows: list[Row], error: Exception) -> RowFailure:
-        """This raises instead if no other shard would fare better in this process."""
+        """An error that fails the shard. One that every other shard would meet in this process is raised."""
         if isinstance(error, WdsprocError):
             raise type(error)(f"{work.task.location}: step {self.step.name}: {error}") from None
         first, *others = dict.fromkeys(row.owner.sample.key for row in rows)

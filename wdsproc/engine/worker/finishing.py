@@ -48,7 +48,7 @@ class Finisher:
         self._pass_on(None)
 
     def _finish_some(self, queued: Queued) -> Chunk:
-        """Only a few megabytes at a time, because a result may be far larger than the rows that it is made from."""
+        """Finish a few megabytes of samples. A result may be far larger than the rows that it is made from."""
         work, threads = queued.work, self._stage.threads
         is_parallel = self._result_bytes >= _PARALLEL_FROM_BYTES and threads.count > 1
         count = max(min(_CHUNK_BYTES // self._result_bytes, _CHUNK_SAMPLES), threads.count if is_parallel else 1)

@@ -56,7 +56,7 @@ class ShardOutput:
         self._table.add_written(item, self._tar[1].add(task.rename.apply(sample) if task.rename.rules else sample))
 
     def publish(self) -> tuple[Record, Stamp]:
-        """Between forgetting the old record and writing the new one, a crash leaves the shard to be made again."""
+        """Put the files in place. The old record is forgotten first, so a crash leaves the shard pending."""
         work, store, stem = self.work, self.work.task.store, self.work.task.location.stem
         self._check_rejected_clips()
         digest = ""

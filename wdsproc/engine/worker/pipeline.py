@@ -31,8 +31,8 @@ from wdsproc.engine.worker.stage import Stage, Threads
 from wdsproc.errors import WdsprocError
 from wdsproc.models.transfer import Device
 
-_GPU_SWITCH_SECONDS = 0.0005  # The thread that launches kernels must not wait 5 ms for its turn at each one.
-_ALLOCATIONS_BETWEEN_COLLECTIONS = 20_000  # At Python's default, a tenth of a light job goes on looking for cycles.
+_GPU_SWITCH_SECONDS = 0.0005  # By default, the thread that launches kernels would wait 5 ms for the GIL.
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 20_000  # At Python's default, garbage collection takes a tenth of a light job.
 _SECONDS_BETWEEN_REPORTS = 0.2
 
 
@@ -48,7 +48,7 @@ def process_shards(tasks: Iterable[Task], n_steps: int, device: Device, n_thread
 
 
 class _Pipeline:
-    """None in a queue means that no more will come."""
+    """The threads, and the queues between them. None in a queue means that no more will come."""
 
     def __init__(self, threads: Threads, report: Report) -> None:
         self._threads, self._report = threads, report

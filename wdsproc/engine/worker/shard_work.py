@@ -71,7 +71,7 @@ def _own_tables(task: Task, file: OpenShard, index: ShardIndex, add_ons: OpenAdd
 
 
 def _drop(task: Task, tally: Tally, n_samples: int, item: Item, verdict: Note) -> None:
-    """Rejected clips are held against `max_rejects` at the shard's end, when the number of clips is known."""
+    """Rejected clips are compared with `max_rejects` at the shard's end, when the number of clips is known."""
     item.verdict = verdict
     if verdict.outcome == "rejected" and not item.is_clip:
         tally.count_rejection(verdict, task.max_rejects, n_samples)

@@ -20,7 +20,7 @@ from wdsproc.steps.encoder import Encoder
 
 # When more than this is held behind a batch that is not full, that batch goes to the device as it is.
 _HELD_SAMPLES, _CPU_HELD_BYTES, _GPU_HELD_BYTES = 8192, 64 << 20, 1 << 30
-_CPU_WAITING_BYTES, _GPU_WAITING_BYTES = 256 << 20, 2 << 30  # The same, for the inputs of all such batches together.
+_CPU_WAITING_BYTES, _GPU_WAITING_BYTES = 256 << 20, 2 << 30  # The same, for the inputs of all unfilled batches.
 _SAMPLES_WITHOUT_BATCH = 256  # Samples that need no batch are passed on so many at a time.
 
 
@@ -81,6 +81,8 @@ class Stage:
 
 
 class _ShardFeeder:
+    """Takes one shard's samples through one stage, and holds each until all of its rows have been queued."""
+
     def __init__(self, stage: Stage, work: ShardWork) -> None:
         self._stage, self._work, threads = stage, work, stage.threads
         self._decoder = Decoder(work, work.task.steps[stage.position], self._encoder, threads.decoding, threads.count)
@@ -153,12 +155,15 @@ class _ShardFeeder:
         self._stage.queued.put(Queued(self._work, loaded, launches, complete, is_last))
 
     def _holds_too_much(self) -> bool:
-        """Samples leave in order, so a rare shape or a long video holds up the results of all that follow it."""
+        """Whether the oldest sample must go on now, even in a batch that is not full.
+
+        Samples leave in order, so a rare shape or a long video keeps the results of all later ones in memory.
+        """
         nbytes, most_samples = self._earlier_result_bytes, _HELD_SAMPLES
         if self._loaded and self._gatherer and self._held:
             if self._gatherer.spare_bytes > self._most_waiting_bytes:
                 return True
-            if self._loaded.batch_size.is_exact:
+            if self._loaded.batch_size.is_exact:  # The user has asked for full batches, whatever they take.
                 nbytes, most_samples = 0, most_samples + self._loaded.batch_size.full
             n_computed = self._n_held_rows - self._gatherer.n_waiting - self._held[0].n_own_rows
             nbytes += max(0, n_computed) * self._loaded.row_output_bytes

@@ -14,7 +14,7 @@ from wdsproc.format.dataset.records import Note
 
 
 class Tally:
-    """Once `error` is set, no more of the shard's samples are read or written."""
+    """Counts, times and the first error. Once `error` is set, no more of the shard's samples are read or written."""
 
     def __init__(self) -> None:
         self.began_at = time.time()
@@ -63,7 +63,7 @@ class Tally:
 
     @contextmanager
     def working(self, activity: str) -> Iterator[None]:
-        """Time a piece of work, and let what is wrong with this shard's files fail this shard alone."""
+        """Time a piece of work. An error in this shard's files is noted and not raised, so it fails no other shard."""
         try:
             with self.timed(activity):
                 yield
