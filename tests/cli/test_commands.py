@@ -30,7 +30,7 @@ from helpers import (
 
 def test_run_reports_on_stdout_and_progress_on_stderr(job):
     write_numbered(job.raw, [3, 3])
-    result = job.write({"s": counting("sieve", tag="s", filtered=[0, 1], rejected=[5])}).cli()
+    result = job.write({"s": counting("sieve", tag="s", filtered=[0, 1], rejected=[5])}).cli("--timings")
     assert "6 in = 3 out + 2 filtered + 1 rejected" in result.stdout and "encode s" in result.stdout
     assert "100%, 2 of 2 shards, 6 samples" in result.stderr and "\x1b" not in result.stderr
 

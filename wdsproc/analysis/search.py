@@ -25,6 +25,8 @@ _NUMBERS_PER_BLOCK = 1 << 20
 
 @dataclass(frozen=True)
 class Match:
+    """One sample that a search found. Its score is its cosine with the query."""
+
     key: str
     shard: str
     score: float

@@ -12,27 +12,27 @@ import numpy as np
 from wdsproc.format.samples.sample import Sample
 from wdsproc.format.storage.byte_sources import CHUNK, FileSource, read_exactly
 
-_BUCKETS = 128
+_PILES = 128
 _LENGTH_BYTES = 8
 
 
 def shuffled(samples: Iterable[Sample], seed: int, scratch: Path) -> Iterator[Sample]:
     random = np.random.default_rng(seed)
     with tempfile.TemporaryDirectory(dir=scratch, prefix=".shuffle-") as folder:
-        buckets = [Path(folder, str(number)) for number in range(_BUCKETS)]
+        piles = [Path(folder, str(number)) for number in range(_PILES)]
         with ExitStack() as stack:
-            files = [stack.enter_context(bucket.open("wb")) for bucket in buckets]
+            files = [stack.enter_context(pile.open("wb")) for pile in piles]
             for sample in samples:
-                files[random.integers(_BUCKETS)].writelines(_serialised(sample))
-        for bucket in buckets:
-            source = FileSource(bucket)
-            bucket.unlink()  # The open file stays readable, and its space is freed after its last sample.
+                files[random.integers(_PILES)].writelines(_serialised(sample))
+        for pile in piles:
+            source = FileSource(pile)
+            pile.unlink()  # The open file stays readable, and its space is freed after its last sample.
             for start in random.permutation(_starts(source)).tolist():
                 yield _sample_at(source, start)[0]
 
 
 def _serialised(sample: Sample) -> Iterator[bytes]:
-    """Yield a sample's bytes in a bucket: the length of a JSON header, that header, and the members."""
+    """Yield a sample's bytes in a pile: the length of a JSON header, that header, and the members."""
     description = json.dumps([sample.key, sample.fields, sample.sizes]).encode()
     yield len(description).to_bytes(_LENGTH_BYTES) + description
     for source, offset, size in zip(sample.sources, sample.offsets, sample.sizes, strict=True):

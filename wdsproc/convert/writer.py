@@ -28,7 +28,7 @@ from wdsproc.format.tar.write import END_MARKER, TarWriter, stored_size
 
 @dataclass(frozen=True)
 class ShardLimits:
-    """A shard ends at whichever comes first. A sample that is larger than `max_size` gets a shard of its own."""
+    """A shard ends at whichever limit it reaches first. A sample above `max_size` gets a shard of its own."""
 
     max_samples: int = 10_000
     max_size: int = 10**9
@@ -123,7 +123,7 @@ class PackReport:
 
 
 def require_writable(folder: Path) -> None:
-    """The folder must be new, empty, or what an interrupted writer left."""
+    """Refuse a folder unless it is new, empty, or what an interrupted `pack` or `reshard` left."""
     info = read_info(folder) if folder.is_dir() else {}
     is_interrupted_writer = is_unfinished(info) and DEDUP_KEY not in info and OutputFolder(folder).read_state() is None
     if not is_interrupted_writer:

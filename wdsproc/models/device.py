@@ -44,7 +44,7 @@ def compiled(function: _Function, is_wanted: bool) -> _Function:
 
 
 def in_numpy_dtype(tensor: torch.Tensor) -> torch.Tensor:
-    """Floats that NumPy lacks, such as bfloat16, become float32."""
+    """Cast floats that NumPy lacks, such as bfloat16, to float32."""
     if tensor.is_floating_point() and tensor.dtype not in (torch.float16, torch.float32, torch.float64):
         return tensor.float()
     return tensor

@@ -27,6 +27,8 @@ def as_text(codes: np.ndarray) -> str:
 
 @dataclass
 class Encoded:
+    """A batch of tokenised chunks. `n_clamped` counts each chunk's coefficients that were raised to `min_token`."""
+
     ids: list[list[int] | SampleError]
     coefficients: np.ndarray  # The values that the ids stand for, which are those after clamping.
     n_clamped: np.ndarray

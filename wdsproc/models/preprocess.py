@@ -17,6 +17,8 @@ _CONVNEXT_STRETCHES_FROM = 384
 
 @dataclass(frozen=True)
 class Preprocessing:
+    """How a picture is resized, cropped and normalised for a model."""
+
     size: int | tuple[int, int] | None  # What it resizes to: the short side, or height and width.
     crop: tuple[int, int] | None
     filter: str

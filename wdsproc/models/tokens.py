@@ -42,6 +42,6 @@ def check_max_tokens(max_tokens: int, tokenizer: Any, most: int) -> None:
 
 
 def check_layer(layer: int, n_layers: int) -> None:
-    """A layer is an index into transformers' `hidden_states`, which begin with the input embeddings."""
+    """Check an index into transformers' `hidden_states`, which begin with the input embeddings."""
     if not -n_layers - 1 <= layer <= n_layers:
         raise UsageError(f"`layer` must be between {-n_layers - 1} and {n_layers} for it, not {layer}")

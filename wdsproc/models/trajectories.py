@@ -32,6 +32,8 @@ def at_progress(rows: np.ndarray, progress: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Reward:
+    """XIRL's reward: the negative distance from the goal, times a scale."""
+
     goal_emb: np.ndarray  # (1, D)
     distance_scale: float
     is_classifier: bool = False

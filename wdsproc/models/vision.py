@@ -40,6 +40,8 @@ _FAMILIES = {
 
 
 class VisionModel:
+    """The image tower of a transformers model, with the preprocessing that it declares."""
+
     def __init__(self, location: str, revision: str | None, device: str, precision: str) -> None:
         load_quietly()
         config = transformers.AutoConfig.from_pretrained(location, revision=revision, trust_remote_code=False)

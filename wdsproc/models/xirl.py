@@ -26,7 +26,7 @@ _BATCH_NORM = {"weight": 1.0, "bias": 0.0, "running_mean": 0.0, "running_var": 1
 
 @dataclass(frozen=True)
 class Stretch:
-    """OpenCV's INTER_LINEAR on bytes, bit for bit. Any other bilinear resize moves embeddings visibly."""
+    """A resize that equals OpenCV's INTER_LINEAR bit for bit. Any other bilinear one moves embeddings visibly."""
 
     size: tuple[int, int]
 

@@ -24,6 +24,8 @@ def _at(path: str, default: Any) -> Any:
 
 
 class XirlConfig(BaseModel, coerce_numbers_to_str=True):
+    """The keys of an experiment's config.yaml that wdsproc uses, with XIRL's defaults."""
+
     model: XirlModelConfig
     size: PositiveInt | tuple[PositiveInt, PositiveInt] = _at("data_augmentation.image_size", 112)
     transforms: list[str] = _at("data_augmentation.eval_transforms", ["global_resize"])

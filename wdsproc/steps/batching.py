@@ -69,7 +69,7 @@ class BatchSize:
             self.current //= 2
 
     def note_fitted(self) -> None:
-        """One large sample must not leave the size low for good, so the full size is tried again after a while.
+        """Count a batch that fitted. After enough of them the full size is tried again, as one sample may be to blame.
 
         On a device that is simply too small, the wait doubles each time, so that few attempts are wasted.
         """

@@ -52,6 +52,6 @@ def step_named(info: Info, name: str, contents: Contents) -> Entry:
         noun = _NOUNS.get(contents, contents.of)
         raise UsageError(
             f"the dataset has no {noun} step '{name}'. It has: {', '.join(steps) or 'none'}. "
-            "Choose one with step=... Of several folders, only the steps that all ran alike count"
+            "Give such a step's name as `step`. If you named several folders, it must have run alike in all of them"
         )
     return dict(steps[name])

@@ -104,7 +104,10 @@ def file_in(place: str, revision: str | None, name: str) -> Path | None:
 
 
 def _is_missing_on_hub(error: BaseException | None) -> bool:
-    """A mirror's 404 may lack the hub's error code, and huggingface_hub then reports a failed connection."""
+    """Tell whether an error means that the hub has no such file.
+
+    A mirror's 404 may lack the hub's error code, and huggingface_hub then reports a failed connection.
+    """
     from huggingface_hub import errors
 
     if isinstance(error, errors.LocalEntryNotFoundError):

@@ -8,7 +8,7 @@ _EXTENSION = re.compile(r"[A-Za-z0-9]+(\.[A-Za-z0-9]+)*")
 
 @dataclass(frozen=True, slots=True)
 class Member:
-    """A step returns `Member("jpg", data)` to have these bytes stored as they are, as `<step>.jpg`."""
+    """A file as a step's result. `Member("jpg", data)` has these bytes stored unchanged, as `<step>.jpg`."""
 
     extension: str
     data: bytes = field(repr=False)

@@ -19,7 +19,7 @@ def require_same_model(theirs: Entry | None, ours: Sequence[Entry], what: str) -
 
 
 def require_same_space(first: Entry, second: Entry, what: str) -> None:
-    """Less strict than `require_same_model`: a cosine needs the same weights and layer, from whichever step."""
+    """Refuse embeddings of different weights or layers. Unlike `require_same_model`, it allows different steps."""
     if _space(first) != _space(second):
         raise UsageError(
             f"{what} are embeddings of two different spaces, so their cosine would mean nothing: "

@@ -12,7 +12,7 @@ from wdsproc.steps.base import describe_value
 
 
 def frames_of(value: Any, needed: Callable[[int, int], Size]) -> tuple[Iterable[np.ndarray], bool]:
-    """A field's uint8 frames, and whether it is one picture. `needed` gives the size that a frame is resized to."""
+    """Return a field's uint8 frames, and whether it is one picture. `needed` gives a frame's size after resizing."""
     if isinstance(value, PendingFrames):
         return value.frames(needed), value.is_one_picture
     is_pixels = isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim in (3, 4)

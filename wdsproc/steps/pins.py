@@ -44,7 +44,7 @@ class Pins:
         return self._pin(f"{PRECISION}{use}", settle)
 
     def picture_rules(self) -> dict[str, str]:
-        """Pictures decode as a viewer shows them, except in an output that was begun before that was recorded."""
+        """Choose how pictures decode: as a viewer shows them, or as stored in an output that predates this pin."""
         is_begun = bool(self._recorded or self._earlier_steps)
         rules = self._pin("pictures", lambda: "as stored" if is_begun else "as shown")
         return AS_STORED if rules == "as stored" else AS_SHOWN
@@ -107,7 +107,7 @@ def files_in(folder: Path) -> Iterator[Path]:
 
 
 def _resolve_revision(repository: str, revision: str | None) -> str:
-    """`repository` is owner/name for a model, and datasets/owner/name for a dataset."""
+    """Ask the hub for a revision's commit. `repository` is owner/name, or datasets/owner/name for a dataset."""
     from huggingface_hub import HfApi, errors
 
     kind, name = split_repository(repository)

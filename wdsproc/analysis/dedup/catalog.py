@@ -17,6 +17,8 @@ from wdsproc.terminal import PassedOver
 
 @dataclass(frozen=True)
 class ReadShard:
+    """A shard that has been read, with its checksum."""
+
     location: ShardLocation
     digest: str
     numbers: range  # The numbers of its samples in the catalog.

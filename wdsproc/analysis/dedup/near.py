@@ -19,7 +19,7 @@ _TRAINING_ROWS_PER_CLUSTER, _ITERATIONS = 40, 10
 
 
 def first_matches(vectors: np.ndarray, groups: Sequence[np.ndarray], threshold: float, n_against: int) -> np.ndarray:
-    """For each row, the first row in any of its groups that is close to it, which may be the row itself.
+    """Find for each row the first row in any of its groups that is close to it, which may be the row itself.
 
     A group lists its rows in rising order. The first `n_against` rows are never removed, so they match themselves.
     """
@@ -72,7 +72,7 @@ def cosines(left: np.ndarray, right: np.ndarray) -> np.ndarray:
 
 
 def clusters_of(vectors: np.ndarray) -> list[np.ndarray]:
-    """The rows in each k-means cluster. A row is in several: those whose centres are nearest to it.
+    """List the rows in each k-means cluster. A row is in several: those whose centres are nearest to it.
 
     faiss is given one thread for each call, on blocks of a fixed size, so that the number of cores changes no result.
     """

@@ -24,7 +24,7 @@ class Hashes:
         self._digests += self._hash_of_value(sample) if self._is_value else self._hash_of_members(sample)
 
     def first_rows(self) -> np.ndarray:
-        """For each row, the first row that has its hash. That is the row itself unless it is a duplicate."""
+        """Find for each row the first row with the same hash. That is the row itself unless it is a duplicate."""
         _, firsts, groups = np.unique(np.frombuffer(self._digests, "V16"), return_index=True, return_inverse=True)
         rows: np.ndarray = firsts[groups]
         return rows

@@ -9,6 +9,8 @@ from wdsproc.errors import UsageError
 
 @dataclass
 class Labels:
+    """The classes and splits that `--labels` found in a folder."""
+
     classes: list[str]  # All splits share these, so a number means the same in each.
     splits: dict[str, dict[str, int]]  # Each key's class number, by split. Without splits, the split is "".
     outside: list[str]  # The files that lie in no class folder.

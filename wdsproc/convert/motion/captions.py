@@ -11,6 +11,8 @@ _NUMBER_SIGN = re.compile(r"(?<!\S)#\d+(?![./]?\w)")  # As in "pose #2", where t
 
 
 class Caption(TypedDict):
+    """A caption, with the span in seconds that it describes. A span from 0 to 0 is the whole clip."""
+
     caption: str
     start: float
     end: float

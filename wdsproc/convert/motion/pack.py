@@ -31,6 +31,8 @@ class _Clip:
 
 @dataclass
 class PackedSplit(PackReport):
+    """The report of one split, with the clips that go into it."""
+
     clips: list[_Clip] = field(default_factory=list)
 
 

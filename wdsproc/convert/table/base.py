@@ -23,6 +23,8 @@ _ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=_as_pla
 
 
 class Row(NamedTuple):
+    """One row of a table, with its place in its file."""
+
     path: Path
     unit: str  # "line" or "row".
     number: int  # The first is 1, as in an editor.

@@ -127,5 +127,5 @@ def _floored(length: int, step: int) -> int:
 
 
 def _rounded(length: float) -> int:
-    """Halves go up, where Python's `round` would go to the even number."""
+    """Round to the nearest integer. Halves go up, whereas Python's `round` would go to the even number."""
     return int(length + 0.5)

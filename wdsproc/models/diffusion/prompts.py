@@ -19,6 +19,8 @@ from wdsproc.models.transfer import Device
 
 
 class PromptModel:
+    """Encodes captions with a pipeline of which only the tokenizers and text encoders are loaded."""
+
     def __init__(
         self,
         index: Mapping[str, Any],

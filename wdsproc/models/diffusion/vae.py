@@ -28,7 +28,9 @@ def load_network(class_name: str, location: str, revision: str | None, subfolder
 
 
 class Vae:
-    """Pictures and clips alike are (N, T, H, W, 3) here. Latents have a time axis only if the VAE takes video.
+    """A diffusers VAE, with the scaling that its pipeline applies.
+
+    Pictures and clips alike are (N, T, H, W, 3) here. Latents have a time axis only if the VAE takes video.
 
     The denoiser takes `(latent - shift) * scale`, with a value of each for every channel. Without `scaled`, they are
     0 and 1, and the latents are the network's own.
@@ -86,7 +88,7 @@ class Vae:
 
     @property
     def _pixel_patch(self) -> int:
-        """The large VAE of Wan 2.2 counts its input's channels after it has folded squares of pixels into them."""
+        """The side of the squares of pixels that Wan 2.2's large VAE folds into channels. It is 1 for others."""
         return int(self._config.get("patch_size") or 1) if "z_dim" in self._config else 1
 
     def _scaling(self, network: Any) -> tuple[Any, Any]:

@@ -141,7 +141,7 @@ class _PromptEncoder(CaptionEncoder):
             yield Row(_Caption(caption, is_cut), self._empty.nbytes)
 
     def collate(self, rows: list[Row]) -> list[str]:
-        """The pipeline does its own tokenising, while the device is still busy with the batch before."""
+        """List the texts. The pipeline tokenises them itself, while the device is busy with the batch before."""
         return [row.input.text for row in rows]
 
     def forward(self, batch: list[str]) -> list[Download]:

@@ -27,7 +27,7 @@ class ActionsEncoder(Encoder):
         self.tokenizer = FastTokenizer(Bpe(description), constants["scale"], constants["min_token"])
 
     def prepare(self, samples: Sequence[Sequence[Any]]) -> list[Outcome]:
-        """Nothing here needs a device. Chunks of one shape are tokenised together."""
+        """Tokenise the chunks, those of one shape together. This needs no device, so it gives the outcomes."""
         outcomes: list[Outcome] = [None] * len(samples)
         alike: defaultdict[object, dict[int, np.ndarray]] = defaultdict(dict)
         for place, values in enumerate(samples):

@@ -121,7 +121,7 @@ class VaeStep(PretrainedStep):
         return identity
 
     def summarise(self, counts: Mapping[str, float]) -> dict[str, Any]:
-        """The buckets come last, from the fullest down, because a summary shows only the first counts."""
+        """Put the buckets last, from the fullest down, because a summary shows only the first counts."""
         buckets = dict(sorted(buckets_among(counts).items(), key=lambda bucket: (-bucket[1], bucket[0])))
         return {name: count for name, count in counts.items() if name not in buckets} | buckets
 
