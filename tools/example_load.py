@@ -10,7 +10,8 @@ from wdsproc import ShardDataset, make_loader, tlt12
 from wdsproc.cli.common import exit_on_error, show
 from wdsproc.format.dataset.dataset import open_dataset
 from wdsproc.format.dataset.reading import first_sample
-from wdsproc.viewer.pictures import Film, write_gif
+from wdsproc.viewer.film import Film
+from wdsproc.viewer.pictures import write_gif
 
 STANDARD = ("frames", "latents", "base_latent", "traversal_velocities")
 PER_SEQUENCE = ("synset_id", "obj_id", "traversal_factors", "__key__")

@@ -3,21 +3,19 @@
 import base64
 import io
 import json
-import re
 
 import av
 import numpy as np
 import pytest
 import yaml
+from report_page import report_on
 
 from helpers import cli, npy, write_tar
 from media import audio_file, panning, tones, video_file
 from wdsproc.format.dataset.dataset import find_dataset
 from wdsproc.format.dataset.reading import find_sample
-from wdsproc.format.samples.sample import Sample
 from wdsproc.viewer.one_sample import describe_sample, sample_lines
 from wdsproc.viewer.report import sounds
-from wdsproc.viewer.report.page import write_report
 from wdsproc.viewer.starter import starter_recipe
 
 STEREO = audio_file(tones(66150, 44100, 2), rate=44100)
@@ -75,21 +73,33 @@ def test_the_report_has_each_samples_own_sound_and_says_what_it_left_out(job):
         "d.mp4": video_file(panning(3)),
     }
     write_tar(job.raw / "s.tar", members)
-    path = job.folder / "report.html"
-    assert "warning" not in write_report(job.raw, path)
-    played = [heard(address) for address in re.findall(r'<audio [^>]*src="([^"]+)"', path.read_text())]
-    np.testing.assert_allclose(played, [(2, 300), (30, 500), (1, 700)], rtol=0.01)
-    assert path.read_text().count("only the first") == 1 and "aiff: only the first 30 s" in path.read_text()
+    report = report_on(job.raw, job.folder)
+    found = [sound for card in report.data["cards"] for sound in card["sounds"]]
+    assert "warning" not in report.printed
+    np.testing.assert_allclose([heard(it["address"]) for it in found], [(2, 300), (30, 500), (1, 700)], rtol=0.01)
+    assert [sound["note"] for sound in found] == ["wav", "aiff: only the first 30 s", "mp4"]
 
     write_tar(job.raw / "s.tar", {"a.wav": STEREO[:-999], "b.mp3": b"<html>", "b.x.npy": npy(np.ones(3))})
-    assert "b: mp3: not a recording" in write_report(job.raw, path)
-    assert "wav: the recording is cut" in path.read_text() and "<audio " not in path.read_text()
+    report = report_on(job.raw, job.folder)
+    assert "2 drawn samples could not be read" in report.printed
+    assert "wav: the recording is cut" in report.cards["a"]["problems"][0]
+    assert "mp3: not a recording" in report.cards["b"]["problems"][0]
+    assert not any(card["sounds"] for card in report.data["cards"])
 
 
-def test_the_maps_sounds_share_a_budget(monkeypatch):
-    monkeypatch.setattr(sounds, "_MAP_SECONDS", 8)
-    sample = Sample.from_bytes("k", {"wav": audio_file(tone(300, 5), rate=8000)})
+def test_sounds_after_the_first_page_share_a_budget_and_name_what_they_leave_out(job, monkeypatch):
+    monkeypatch.setattr(sounds, "_SHARED_SECONDS", 8)
+    monkeypatch.setattr("wdsproc.viewer.report.page.CARDS_PER_PAGE", 0)
+    sound = audio_file(tone(300, 5), rate=8000)
+
+    def last_card(n_samples):
+        write_tar(job.raw / "s.tar", {f"{n}.{field}": sound for n in range(n_samples) for field in ("wav", "b.wav")})
+        return report_on(job.raw, job.folder).data["cards"][-1]
+
     for n_samples, seconds, note in ((1, 5, "wav"), (4, 2, "wav: only the first 2 s")):
-        *_, last = sounds.sounds_for_map([sample] * n_samples)
-        assert heard(last["address"]) == pytest.approx((seconds, 300), rel=0.01) and last["note"] == note
-    assert not any(sounds.sounds_for_map([sample] * 9))
+        card = last_card(n_samples)
+        (found,) = card["sounds"]
+        assert heard(found["address"]) == pytest.approx((seconds, 300), rel=0.01) and found["note"] == note
+        assert card["notes"] == ["To stay small, this page leaves out the sound of b.wav."]
+    card = last_card(9)
+    assert not card["sounds"] and card["notes"] == ["To stay small, this page leaves out the sound of wav, b.wav."]

@@ -20,7 +20,7 @@ _FIRST_VALUES, _WIDEST = 6, 400
 
 
 def describe_sample(sample: Sample, location: ShardLocation) -> dict[str, Any]:
-    """Plain JSON values. Of an array, only the first values and the range."""
+    """The result can be printed as JSON. An array is described by its first values and its range."""
     fields, recordings = {}, recordings_in(sample)
     for name in group_fields(sample.fields):
         selector = Selector.of_field(name)
@@ -49,7 +49,7 @@ def sample_lines(found: dict[str, Any]) -> Iterator[str]:
 def _recording(field: str, member: StoredMember) -> dict[str, Any]:
     try:
         return {"recording": facts_of(field, member)}
-    except (SampleError, UsageError) as error:  # The second is a missing extra.
+    except (SampleError, UsageError) as error:  # A `UsageError` means that PyAV is not installed.
         return {"error": str(error)}
 
 
@@ -63,7 +63,7 @@ def _content(value: Any) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    """Whatever JSON lacks, NaN included, becomes text."""
+    """A round trip through JSON, which turns NaN and any type that JSON lacks into text."""
     text = json.dumps(value, skipkeys=True, default=lambda other: " ".join(repr(other).split())[:_WIDEST])
     return json.loads(text, parse_constant=str)
 
@@ -72,11 +72,14 @@ def _summary(field: dict[str, Any]) -> str:
     if "recording" in field:
         return in_words(field["recording"])
     if "first" in field:
-        low, high, *first = (
-            f"{it:.4g}" if isinstance(it, float) else str(it) for it in (field["min"], field["max"], *field["first"])
-        )
-        is_whole = np.prod(field["shape"]) <= _FIRST_VALUES
-        return " ".join(first) + ("" if is_whole else f" ... (from {low} to {high})")
+        first = " ".join(map(_number, field["first"]))
+        if np.prod(field["shape"]) <= _FIRST_VALUES:
+            return first
+        return f"{first} ... (from {_number(field['min'])} to {_number(field['max'])})"
     value = field.get("value", field.get("error", ""))
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return text if len(text) <= _WIDEST else f"{text[:_WIDEST]} ... (--json has all of it)"
+
+
+def _number(value: Any) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else str(value)

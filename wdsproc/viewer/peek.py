@@ -15,27 +15,49 @@ from wdsproc.format.dataset.info import FieldSpec, add_specs
 from wdsproc.format.dataset.shard import OpenShard, error_context
 from wdsproc.format.samples import codecs
 from wdsproc.format.samples.images import PendingPixels
+from wdsproc.format.samples.sample import Sample
 from wdsproc.format.samples.selectors import Selector, group_fields
 from wdsproc.viewer.recordings import Facts, facts_of, recordings_in
 
-_MOST_BYTES, _FIRST_BYTES = 16 << 20, 4 << 20
+_BYTES_TO_LOOK, _BYTES_TO_COUNT = 4 << 20, 16 << 20
 _MOST_SHARDS = 64
 _SAMPLES_DECODED = 32
 
 
 @dataclass
 class Peek:
-    """Fields are by selector, so numbered frames are one entry."""
+    """What some samples say about their fields. Numbered frames count as one field, such as `frame_*.jpg`."""
 
     specs: dict[str, FieldSpec] = field(default_factory=dict)
-    examples: dict[str, Any] = field(default_factory=dict)
-    sizes: Counter[str] = field(default_factory=Counter)  # Bytes in the decoded samples.
+    examples: dict[str, Any] = field(default_factory=dict)  # The first value of each field.
+    sizes: Counter[str] = field(default_factory=Counter)  # The bytes of each field in these samples.
     n_decoded: int = 0
-    counts: list[int] = field(default_factory=list)  # Of the shards that were read to their end.
-    recordings: dict[str, list[Facts]] = field(default_factory=dict)  # Of each audio or video file that can be read.
+    counts: list[int] = field(default_factory=list)  # The samples in each shard that was read to its end.
+    recordings: dict[str, list[Facts]] = field(default_factory=dict)  # For each readable audio or video file.
+
+    def add(self, sample: Sample) -> None:
+        """A member that cannot be decoded counts as bytes."""
+        self.n_decoded += 1
+        recordings = recordings_in(sample)
+        for name, member in recordings.items():
+            with suppress(SampleError, UsageError):  # A `UsageError` means that PyAV is not installed.
+                facts = facts_of(name, member)
+                self.recordings.setdefault(name, []).append(facts)
+        for name in group_fields(sample.fields):
+            selector = Selector.of_field(name)
+            self.sizes[name] += sum(sample.sizes[position] for position in selector.positions(sample.fields))
+            value: Any = b""
+            if name not in recordings and not codecs.needs_torch(name):
+                with suppress(SampleError):
+                    value = selector.fetch(sample)
+            add_specs(self.specs, {name: spec_of(name, value)})
+            self.examples.setdefault(name, value)
 
     def declarations(self, declared: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-        """What `dataset_info.json` declares counts for more than these few samples, unless it says only "bytes"."""
+        """Each field's dtype and shape. `declared` is from `dataset_info.json`, and wins, as it covers every sample.
+
+        A file that a step wrote is declared only as "bytes", so these samples supply its dtype and shape.
+        """
         found = {name: spec.declaration(self.n_decoded) for name, spec in self.specs.items()}
         for name, spec in declared.items():
             (group,) = group_fields([name])
@@ -49,34 +71,21 @@ class Peek:
 
 
 def peek(shards: Sequence[ShardLocation], count: bool = False) -> Peek:
-    """With `count`, a small dataset is read to its end."""
-    found, budget = Peek(), _MOST_BYTES if count else _FIRST_BYTES
+    """Decode the first samples. With `count`, it reads on, so that a small dataset is counted to its end."""
+    found, bytes_left = Peek(), _BYTES_TO_COUNT if count else _BYTES_TO_LOOK
     for location in shards[:_MOST_SHARDS]:
         with error_context(location), OpenShard(location) as shard:
-            index = shard.scan(stop_after=budget)
-            selectors = {text: Selector.of_field(text) for text in group_fields(index.fields)}
+            index = shard.scan(stop_after=bytes_left)
             for sample in islice(shard.samples(index), _SAMPLES_DECODED - found.n_decoded):
-                found.n_decoded += 1
-                recordings = recordings_in(sample)
-                for name, member in recordings.items():
-                    with suppress(SampleError, UsageError):  # The second is a missing extra.
-                        facts = facts_of(name, member)
-                        found.recordings.setdefault(name, []).append(facts)
-                for text, selector in selectors.items():
-                    if not (positions := selector.positions(sample.fields)):
-                        continue
-                    found.sizes[text] += sum(sample.sizes[position] for position in positions)
-                    try:
-                        value = b"" if text in recordings or codecs.needs_torch(text) else selector.fetch(sample)
-                    except SampleError:
-                        value = b""
-                    add_specs(found.specs, {text: spec_of(text, value)})
-                    found.examples.setdefault(text, value)
+                found.add(sample)
         if not index.whole:
             break
         found.counts.append(len(index))
-        budget -= int(index.spans[:, :2].sum(axis=1).max(initial=0))
-        if budget <= 0 or (location.is_pipe and found.n_decoded) or (found.n_decoded == _SAMPLES_DECODED and not count):
+        offsets, sizes, _ = index.spans.astype(np.int64).T
+        bytes_left -= int((offsets + sizes).max(initial=0))
+        has_enough = found.n_decoded == _SAMPLES_DECODED and not count
+        would_run_another_command = location.is_pipe and found.n_decoded > 0
+        if bytes_left <= 0 or has_enough or would_run_another_command:
             break
     return found
 
@@ -86,7 +95,7 @@ def spec_of(field: str, value: Any) -> FieldSpec:
         return FieldSpec("uint8", value.shape)
     if isinstance(value, np.ndarray):
         return FieldSpec(value.dtype.name, value.shape)
-    if codecs.extension(field) in ("json", "jsn") and not isinstance(value, bytes):
+    if codecs.extension(field) in codecs.JSON_EXTENSIONS and not isinstance(value, bytes):
         return FieldSpec("json", None)
     return FieldSpec(type(value).__name__, None)
 

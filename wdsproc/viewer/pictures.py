@@ -1,163 +1,183 @@
-"""A sample as moving pictures: its frames, its video or its motion, beside any reconstruction from latents."""
+"""A sample as pictures: its frames, its videos or its motion, beside any reconstruction from latents."""
 
-import io
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import islice
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image, ImageDraw
 
-from wdsproc.errors import SampleError, UsageError
+from wdsproc.errors import SampleError, UsageError, name_some
 from wdsproc.format.dataset.info import Info, written_name
-from wdsproc.format.samples import codecs, images, video, video_files
+from wdsproc.format.samples import codecs, images, video
 from wdsproc.format.samples.arrays import NPY_HEADER_BYTES, describe_npy
+from wdsproc.format.samples.member import StoredMember
+from wdsproc.format.samples.pending import decoded
 from wdsproc.format.samples.sample import Sample
 from wdsproc.format.samples.selectors import Selector, group_fields
 from wdsproc.models import motion
 from wdsproc.steps.contents import MOTION_LATENTS, PICTURE_LATENTS, steps_that_wrote
 from wdsproc.terminal import warn
+from wdsproc.viewer.film import DEFAULT_FPS, Film, evenly_spaced, note_on_thinning, shrunk
 from wdsproc.viewer.reconstruction import Reconstructor
 from wdsproc.viewer.recordings import is_sound_only, recordings_in
-from wdsproc.viewer.skeleton import draw_motion
+from wdsproc.viewer.skeleton import LABEL_COLOUR, draw_motion
+from wdsproc.viewer.video_preview import video_film
 
 if TYPE_CHECKING:
-    from av import VideoFrame
-
     from wdsproc.inference.motion_codec import MotionCodec
 
-_DEFAULT_FPS = 12
 _LABEL_WIDTH, _LABEL_HEIGHT = 96, 16
-_VIDEO_FRAMES = 300  # A video's length is unknown until its end, so its beginning is shown.
-
-
-@dataclass
-class Film:
-    field: str
-    frames: list[Image.Image]
-    fps: float
-
-    def save(self, target: Path | io.BytesIO, format: str, **options: int) -> None:
-        """Looping. GIF counts in hundredths of a second, so the delays vary to keep the rate."""
-        delays = np.diff(np.round(np.arange(len(self.frames) + 1) * 100 / self.fps).astype(int)).clip(2) * 10
-        first, *others = self.frames
-        duration = delays.tolist() if others else 0
-        first.save(target, format, save_all=True, append_images=others, duration=duration, loop=0, **options)
+_LARGEST_SKELETON = 320
+_GIF_FRAMES, _GIF_SIDE = 300, 512
 
 
 class PreviewRenderer:
+    """It draws the samples of one dataset. `notes` collects the reasons why a reconstruction is missing."""
+
     def __init__(self, info: Info) -> None:
-        self._fps = info["fps"] if isinstance(info.get("fps"), int | float) and info["fps"] > 0 else _DEFAULT_FPS
-        self._latents = next(iter(steps_that_wrote(info, MOTION_LATENTS).items()), None)
-        vaes = steps_that_wrote(info, PICTURE_LATENTS).items()
-        self._reconstructor = next((Reconstructor(name, entry) for name, entry in vaes), None)
+        fps = info.get("fps")
+        self._fps = fps if isinstance(fps, int | float) and fps > 0 else DEFAULT_FPS
+        self.notes: list[str] = []
+        motion_steps = list(steps_that_wrote(info, MOTION_LATENTS).items())
+        vae_steps = list(steps_that_wrote(info, PICTURE_LATENTS).items())
+        self._motion_step = motion_steps[0] if motion_steps else None
+        self._reconstructor = Reconstructor(*vae_steps[0], self._note) if vae_steps else None
+        for names in ([name for name, _ in steps] for steps in (motion_steps, vae_steps)):
+            if len(names) > 1:
+                self.notes.append(f"only the latents of {names[0]} are decoded, not those of {name_some(names[1:])}")
 
     def films(self, sample: Sample, most_frames: int, side: int) -> Iterator[Film]:
-        """A reconstruction first, then sequences. Long ones are thinned out, and pictures are shrunk to `side`."""
-        shown: set[str] = set()
-        if most_frames > 1 and self._reconstructor and (clips := self._reconstructor.clips(sample)):
-            times, stride = _thinned(min(map(len, clips.values())), most_frames)
-            frames = [_side_by_side({label: clip[time] for label, clip in clips.items()}, side) for time in times]
-            yield Film(self._reconstructor.field, frames, self._fps / stride)
-            shown = self._reconstructor.source_fields(sample)
+        """Long sequences are thinned out to `most_frames`, and pictures are shrunk to `side` pixels."""
+        for draw in self.film_makers(sample, most_frames, side).values():
+            yield draw()
+
+    def film_makers(self, sample: Sample, most_frames: int, side: int) -> dict[str, Callable[[], Film]]:
+        """For each field that can be shown, a function that draws it. One that fails leaves the others usable.
+
+        A reconstruction comes first, then sequences, then single pictures. A still has no reconstruction.
+        """
+        makers: dict[str, Callable[[], Film]] = {}
+        fields = sample.fields
+        if most_frames > 1 and self._reconstructor and self._reconstructor.can_decode(sample):
+            makers[self._reconstructor.field] = partial(
+                _reconstruction, self._reconstructor, sample, most_frames, side, self._fps
+            )
+            originals = self._reconstructor.source_fields(sample)
+            fields = tuple(field for field in fields if field not in originals)
         recordings = recordings_in(sample)
-        for field in sorted(
-            group_fields(tuple(field for field in sample.fields if field not in shown)),
-            key=lambda field: codecs.extension(field) in images.EXTENSIONS and "*" not in field,
-        ):
-            selector, kind = Selector.of_field(field), codecs.extension(field)
-            if kind in images.EXTENSIONS:
-                positions = selector.positions(sample.fields)
-                times, stride = _thinned(len(positions), most_frames)
-                pixels = (selector.read(sample.pick([positions[time]])) for time in times)
-                yield _film(field, (it.reshape(it.shape[-3:]) for it in pixels), side, self._fps / stride)
-            elif field in recordings and is_sound_only(field, recordings[field]):
-                continue
-            elif kind in video.EXTENSIONS:
-                stride = min(3, max(1, _VIDEO_FRAMES // most_frames))
-                decoded = video_files.video_frames(io.BytesIO(selector.read(sample)))
-                chosen = islice(decoded, 0, most_frames * stride, stride)
-                timed = [(frame.time or 0, _shrunk(_as_shown(frame), side)) for frame in chosen]
-                if timed:
-                    seconds = timed[-1][0] - timed[0][0]
-                    fps = (len(timed) - 1) / seconds if seconds > 0 else _DEFAULT_FPS
-                    yield Film(field, [picture.resize(timed[0][1].size) for _, picture in timed], fps)
+        for field in sorted(group_fields(fields), key=_is_one_picture):
+            selector, extension = Selector.of_field(field), codecs.extension(field)
+            if extension in images.EXTENSIONS:
+                makers[field] = partial(self._picture_film, sample, selector, most_frames, side)
+            elif extension in video.EXTENSIONS:
+                if not (field in recordings and is_sound_only(field, recordings[field])):
+                    makers[field] = partial(_video_film, sample, selector, recordings.get(field), most_frames, side)
             elif field.lower().endswith("npy") and is_motion(sample, selector):
-                yield self._motion_film(sample, selector, most_frames, min(side, 320))
+                makers[field] = partial(self._motion_film, sample, selector, most_frames, min(side, _LARGEST_SKELETON))
+        return makers
+
+    def _picture_film(self, sample: Sample, selector: Selector, most_frames: int, side: int) -> Film:
+        """Each frame is read alone, so the frames may differ in size."""
+        positions = selector.positions(sample.fields)
+        times = evenly_spaced(len(positions), most_frames)
+        pictures, note = [], note_on_thinning(times, len(positions))
+        for time in times:
+            pending = selector.fetch(sample.pick([positions[time]]))
+            pixels = decoded(pending)
+            pictures.append(shrunk(pixels.reshape(pixels.shape[-3:]), side))
+            if "animations_read_as_pictures" in pending.notices:
+                note = note or "only the first frame of an animation"
+        return Film.of_pictures(selector.text, pictures, self._fps / times.step, note)
 
     def _motion_film(self, sample: Sample, selector: Selector, most_frames: int, side: int) -> Film:
-        clips = {"": selector.read(sample)}
-        if most_frames > 1 and self._latents and self._codec:
-            latents = Selector.of_field(written_name(self._latents[1], f"{self._latents[0]}.npy")).read(sample)
-            if len(decoded := self._codec.decode(latents)):
-                clips = {"original": clips[""], "from its latents": decoded}
+        original = selector.read(sample)
+        clips = {"": original}
+        if most_frames > 1 and self._motion_step and self._motion_codec:
+            name, entry = self._motion_step
+            latents = Selector.of_field(written_name(entry, f"{name}.npy")).read(sample)
+            if len(reconstruction := self._motion_codec.decode(latents)):
+                clips = {"original": original, "from its latents": reconstruction}
         if not all(np.isfinite(clip).all() for clip in clips.values()):
             raise SampleError(f"{selector.text} holds NaN or infinity")
-        times, stride = _thinned(len(next(iter(clips.values()))), most_frames)
-        return Film(selector.text, draw_motion(clips, times, side), motion.FPS / stride)
+        times = evenly_spaced(len(original), most_frames)
+        frames = draw_motion(clips, times, side)
+        return Film(selector.text, frames, motion.FPS / times.step, note_on_thinning(times, len(original)))
 
     @cached_property
-    def _codec(self) -> "MotionCodec | None":
+    def _motion_codec(self) -> "MotionCodec | None":
         from wdsproc.inference.motion_codec import MotionCodec
 
-        assert self._latents is not None
+        assert self._motion_step is not None
         try:
-            return MotionCodec.from_entry(self._latents[1])
+            return MotionCodec.from_entry(self._motion_step[1])
         except UsageError as error:
-            warn(f"note: there is no reconstruction from the latents: {str(error).partition('. Say')[0]}")
+            # The message goes on with advice on an argument of `MotionCodec`, which `inspect` does not have.
+            cause = str(error).partition(". Say")[0]
+            self._note(f"there is no reconstruction from the latents: {cause}")
             return None
+
+    def _note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+            warn(f"note: {text}")
 
 
 def is_motion(sample: Sample, selector: Selector) -> bool:
-    (at, *_) = selector.positions(sample.fields)
+    """Whether an array's header has the type and the width of a motion clip."""
+    position = selector.positions(sample.fields)[0]
+    member = StoredMember(sample.sources[position], sample.offsets[position], sample.sizes[position])
     try:
-        dtype, shape, _ = describe_npy(
-            sample.sources[at].read(sample.offsets[at], min(sample.sizes[at], NPY_HEADER_BYTES))
-        )
+        dtype, shape, _ = describe_npy(member.read_part(0, NPY_HEADER_BYTES))
     except (SampleError, ValueError, IndexError):
         return False
     return dtype.startswith("float") and shape[1:] == (motion.WIDTH,) and shape[0] > 0
 
 
 def write_gif(path: Path, sample: Sample, info: Info) -> str:
-    film = next(PreviewRenderer(info).films(sample, most_frames=300, side=512), None)
-    if film is None:
+    """Draw the sample's first film, and return a line that says what was drawn."""
+    makers = PreviewRenderer(info).film_makers(sample, _GIF_FRAMES, _GIF_SIDE)
+    if not makers:
         raise UsageError(f"the sample {sample.key} has no frames, video or motion clip")
+    first, *others = makers
+    film = makers[first]()
     path.parent.mkdir(parents=True, exist_ok=True)
     film.save(path, "GIF")
-    return f"{path}: {film.field} of {sample.key}"
+    line = f"{path}: {film.field} of {sample.key}"
+    if film.note:
+        line += f" ({film.note})"
+    if others:
+        line += f". It does not show {name_some(others)}"
+    return line
 
 
-def _thinned(length: int, most: int) -> tuple[range, int]:
-    """Evenly spaced times and their stride. A single one is the middle."""
-    stride = -(-length // most)
-    return range(length // 2 if most == 1 else 0, length, stride), stride
+def _is_one_picture(field: str) -> bool:
+    return codecs.extension(field) in images.EXTENSIONS and "*" not in field
 
 
-def _film(field: str, frames: Iterator[np.ndarray], side: int, fps: float) -> Film:
-    first, *others = (_shrunk(pixels, side) for pixels in frames)
-    return Film(field, [first, *(picture.resize(first.size) for picture in others)], fps)
+def _video_film(sample: Sample, selector: Selector, member: StoredMember | None, most_frames: int, side: int) -> Film:
+    """There is no `member` for a gzipped video, which has to be unpacked in memory."""
+    return video_film(selector.text, member or StoredMember.of(selector.read(sample)), most_frames, side)
+
+
+def _reconstruction(reconstructor: Reconstructor, sample: Sample, most_frames: int, side: int, fps: float) -> Film:
+    clips, is_whole = reconstructor.clips(sample)
+    length = min(map(len, clips.values()))
+    times = evenly_spaced(length, most_frames)
+    frames = [_side_by_side({label: clip[time] for label, clip in clips.items()}, side) for time in times]
+    note = note_on_thinning(times, length)
+    if not is_whole:
+        note = f"only the first {length:,} frames are decoded" + (f", and it shows {len(times):,}" if note else "")
+    return Film(reconstructor.field, frames, fps / times.step, note)
 
 
 def _side_by_side(pictures: dict[str, np.ndarray], side: int) -> Image.Image:
-    """Each under its label. They have one size."""
-    panels = [_shrunk(pixels, side) for pixels in pictures.values()]
+    """Pictures of one size, each under its label."""
+    panels = [shrunk(pixels, side) for pixels in pictures.values()]
     width = max(panels[0].width, _LABEL_WIDTH)
     frame = Image.new("RGB", (width * len(panels), _LABEL_HEIGHT + panels[0].height), "white")
     for place, (label, panel) in enumerate(zip(pictures, panels, strict=True)):
         frame.paste(panel, (place * width, _LABEL_HEIGHT))
-        ImageDraw.Draw(frame).text((place * width + 2, 1), label, (100, 108, 120), font_size=12)
+        ImageDraw.Draw(frame).text((place * width + 2, 1), label, LABEL_COLOUR, font_size=12)
     return frame
-
-
-def _as_shown(frame: "VideoFrame") -> np.ndarray:
-    return video_files.turn_of(frame).view(video_files.to_rgb(frame, background="white"))
-
-
-def _shrunk(pixels: np.ndarray, side: int) -> Image.Image:
-    picture = Image.fromarray(pixels)
-    picture.thumbnail((side, side))
-    return picture

@@ -1,5 +1,6 @@
 """A picture or video as its VAE got it, beside what its latents decode to."""
 
+from collections.abc import Callable
 from functools import cached_property
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -13,7 +14,6 @@ from wdsproc.format.samples.sample import Sample
 from wdsproc.format.samples.selectors import Selector
 from wdsproc.steps.builtin.vae.step import VaeStep
 from wdsproc.steps.recorded import recorded_step
-from wdsproc.terminal import warn
 
 if TYPE_CHECKING:
     from wdsproc.inference.latent_codec import LatentCodec
@@ -23,26 +23,38 @@ _MOST_PIXELS = 1 << 22
 
 
 class Reconstructor:
-    def __init__(self, name: str, entry: dict[str, Any]) -> None:
-        self.field, self._entry = written_name(entry, f"{name}.npy"), entry
+    """It decodes the latents of one `vae` step. `note` is told why, whenever it cannot."""
+
+    def __init__(self, name: str, entry: dict[str, Any], note: Callable[[str], None]) -> None:
+        self.field, self._entry, self._note = written_name(entry, f"{name}.npy"), entry, note
         self._pixels_left = _MOST_PIXELS
 
-    def clips(self, sample: Sample) -> dict[str, np.ndarray]:
-        """uint8 (T, H, W, 3) by label. It is empty if there is no reconstruction, and a video may be cut short."""
-        stored = Selector.of_field(self.field)
-        if self._pixels_left <= 0 or not stored.positions(sample.fields) or self._loaded is None:
-            return {}
+    def can_decode(self, sample: Sample) -> bool:
+        if not Selector.of_field(self.field).positions(sample.fields):
+            return False
+        if self._pixels_left <= 0:
+            self._note(f"decoding {self.field} on the CPU is slow, so it stopped after {_MOST_PIXELS >> 20} megapixels")
+            return False
+        return self._loaded is not None
+
+    def clips(self, sample: Sample) -> tuple[dict[str, np.ndarray], bool]:
+        """uint8 (T, H, W, 3) by label, and whether they are whole. A video ends where the budget of pixels does."""
+        assert self._loaded is not None
         step, codec = self._loaded
-        latents, constants = stored.read(sample), self._entry["constants"]
-        frame_pixels = latents.shape[-2] * latents.shape[-1] * constants["pixels_per_latent"] ** 2
-        if "frames_per_latent" in constants:
-            n_more = self._pixels_left // frame_pixels // constants["frames_per_latent"]
-            latents = latents[:, : 1 + n_more]
+        stored, constants = Selector.of_field(self.field).read(sample), self._entry["constants"]
+        frame_pixels = stored.shape[-2] * stored.shape[-1] * constants["pixels_per_latent"] ** 2
+        latents = stored
+        if "frames_per_latent" in constants:  # The first latent of a video is one frame, and each later one several.
+            n_later = self._pixels_left // frame_pixels // constants["frames_per_latent"]
+            latents = stored[:, : 1 + n_later]
         pixels = codec.decode(latents)
         reconstruction = pixels.reshape(-1, *pixels.shape[-3:])
         self._pixels_left -= len(reconstruction) * frame_pixels
-        original = _original(step, sample, len(reconstruction))
-        return ({} if original is None else {"original": original}) | {"from its latents": reconstruction}
+        clips = {}
+        if (original := _original(step, sample, len(reconstruction))) is not None:
+            clips["original"] = original
+        clips["from its latents"] = reconstruction
+        return clips, latents.shape == stored.shape
 
     def source_fields(self, sample: Sample) -> set[str]:
         """The members that `clips` shows as the original."""
@@ -58,7 +70,7 @@ class Reconstructor:
             assert isinstance(step, VaeStep)
             return step, LatentCodec(step)
         except (UsageError, OSError) as error:
-            warn(f"note: there is no reconstruction from {self.field}: {error}")
+            self._note(f"there is no reconstruction from {self.field}: {error}")
             return None
 
 

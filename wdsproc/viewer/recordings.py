@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from wdsproc import terminal
 from wdsproc.errors import SampleError
 from wdsproc.format.columns import headers
 from wdsproc.format.samples import audio, audio_files, audio_headers, codecs, kinds, video, video_files
@@ -16,10 +15,11 @@ Facts = dict[str, float]  # Any of `seconds`, `width`, `height`, `sample_rate` a
 
 
 def recordings_in(sample: Sample) -> dict[str, StoredMember]:
-    """By field. Where the extension says nothing, the first bytes decide. Packed files are left out."""
+    """The audio and video files, by field, except gzipped ones. For an unknown extension, the first bytes decide."""
     found = {}
     for at, field in enumerate(sample.fields):
-        if codecs.is_packed(field) or kinds.candidates(field, None, ("audio",)) != (kinds.KINDS["audio"],):
+        may_be_recording = kinds.candidates(field, None, ("audio",)) == (kinds.KINDS["audio"],)
+        if codecs.is_packed(field) or not may_be_recording:
             continue
         member = StoredMember(sample.sources[at], sample.offsets[at], sample.sizes[at])
         if codecs.extension(field) in audio.EXTENSIONS | video.EXTENSIONS or _begins_as_sound(member):
@@ -34,7 +34,7 @@ def has_sound(member: StoredMember) -> bool:
 
 
 def is_sound_only(field: str, member: StoredMember) -> bool:
-    """An MP4 or a WebM may have no picture. The picture in an audio file is its cover."""
+    """An MP4 or a WebM may hold only sound. A picture in an audio file is only its cover, and does not count."""
     if codecs.extension(field) not in video.EXTENSIONS:
         return True
     with suppress(SampleError), video_files.open_video(member.open()):
@@ -43,7 +43,7 @@ def is_sound_only(field: str, member: StoredMember) -> bool:
 
 
 def facts_of(field: str, member: StoredMember) -> Facts:
-    """From the headers, and a video's first frame. Without PyAV it raises `UsageError`."""
+    """They come from the headers, and from a video's first frame. Without PyAV it raises `UsageError`."""
     try:
         if is_sound_only(field, member):
             return _sound_facts(member)
@@ -63,13 +63,13 @@ def in_words(facts: Mapping[str, Any]) -> str:
     if "width" in shown:
         words.append(f"{shown['width']} x {shown['height']} pixels")
     if "channels" in shown:
-        channels = terminal.count(1, "channel") if shown["channels"] == "1" else f"{shown['channels']} channels"
+        channels = "1 channel" if shown["channels"] == "1" else f"{shown['channels']} channels"
         words += [f"{shown['sample_rate']} Hz", channels]
     return ", ".join(words)
 
 
 def _begins_as_sound(member: StoredMember) -> bool:
-    """An MP3 frame's mark is too short to go by: raw numbers often begin with it."""
+    """A bare MP3 frame is not recognised, because raw numbers often begin with the same byte, 0xFF."""
     head = member.head()
     return audio_headers.is_audio(head) and not head.startswith(b"\xff")
 
@@ -82,5 +82,6 @@ def _sound_facts(member: StoredMember) -> Facts:
 
 
 def _span(value: float | list[float]) -> str:
-    ends = value if isinstance(value, list) else [value]
-    return "-".join(dict.fromkeys(f"{round(end, 2):.10g}" for end in ends))
+    """Such as "1.5", or "0.25-1.5" for a range whose ends differ."""
+    low, high = (f"{round(end, 2):.10g}" for end in (value if isinstance(value, list) else [value, value]))
+    return low if low == high else f"{low}-{high}"

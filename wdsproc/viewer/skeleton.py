@@ -7,12 +7,20 @@ from PIL import Image, ImageDraw
 
 from wdsproc.models.motion import PARENTS, joint_positions
 
+Colour = tuple[int, int, int]
+
+# The camera looks from the side and a little from above. These are the screen's axes in the world, where y is up.
 _TURN, _TILT = np.radians(55), np.radians(14)
 _RIGHT = np.array([np.cos(_TURN), 0, np.sin(_TURN)])
 _UP = np.array([np.sin(_TURN) * np.sin(_TILT), np.cos(_TILT), -np.cos(_TURN) * np.sin(_TILT)])
-_METRES_SHOWN, _OVERSAMPLING = 2.5, 2
+_METRES_SHOWN, _CENTRE_HEIGHT = 2.5, 0.98
+_FLOOR_REACH, _TILE = 1.5, 0.5  # In metres.
+_TRAIL_FRAMES = 90
+_OVERSAMPLING = 2  # Pillow does not smooth lines, so they are drawn larger and then reduced.
+_PELVIS, _HEAD = 0, 15
 _LEFT_JOINTS = {1, 4, 7, 10, 13, 16, 18, 20}
-_COLOURS = (((37, 99, 185), (125, 170, 230)), ((214, 96, 30), (242, 175, 120)))  # For each figure, right and left.
+_FIGURE_COLOURS = (((37, 99, 185), (125, 170, 230)), ((214, 96, 30), (242, 175, 120)))  # Each has a dark and a light.
+_BACKGROUND, _FLOOR_COLOUR, LABEL_COLOUR = (248, 249, 251), (218, 222, 230), (100, 108, 120)
 
 
 def draw_motion(clips: Mapping[str, np.ndarray], times: Sequence[int], side: int) -> list[Image.Image]:
@@ -20,32 +28,38 @@ def draw_motion(clips: Mapping[str, np.ndarray], times: Sequence[int], side: int
     figures = {label: joint_positions(clip) for label, clip in clips.items()}
     frames = []
     for time in times:
-        frames.append(frame := Image.new("RGB", (side * len(figures), side)))
+        frame = Image.new("RGB", (side * len(figures), side))
         for place, (label, joints) in enumerate(figures.items()):
-            panel = _panel(joints[: time + 1], side * _OVERSAMPLING, _COLOURS[place])
-            ImageDraw.Draw(panel).text((12, 8), label, (100, 108, 120), font_size=26)
+            panel = _panel(joints[: time + 1], side * _OVERSAMPLING, *_FIGURE_COLOURS[place])
+            ImageDraw.Draw(panel).text((12, 8), label, LABEL_COLOUR, font_size=26)
             frame.paste(panel.reduce(_OVERSAMPLING), (side * place, 0))
+        frames.append(frame)
     return frames
 
 
-def _panel(so_far: np.ndarray, side: int, colours: Sequence[tuple[int, int, int]]) -> Image.Image:
-    image = Image.new("RGB", (side, side), (248, 249, 251))
-    canvas, pose = ImageDraw.Draw(image), so_far[-1]
-    centre = np.array([pose[0, 0], 0.98, pose[0, 2]])
+def _panel(poses: np.ndarray, side: int, dark: Colour, light: Colour) -> Image.Image:
+    """The last of the poses (T, joints, 3), with the trail that the earlier ones left on the floor."""
+    image = Image.new("RGB", (side, side), _BACKGROUND)
+    canvas, pose = ImageDraw.Draw(image), poses[-1]
+    centre = np.array([pose[_PELVIS, 0], _CENTRE_HEIGHT, pose[_PELVIS, 2]])
 
-    def line(points: np.ndarray, colour: tuple[int, int, int], width: int) -> np.ndarray:
-        screen: np.ndarray = side * (0.5 + (points - centre) @ np.stack([_RIGHT, -_UP], axis=1) / _METRES_SHOWN)
-        canvas.line((screen := screen.clip(-9 * side, 9 * side)).ravel().tolist(), colour, width, "curve")
-        return screen
+    def on_screen(points: np.ndarray) -> np.ndarray:
+        pixels: np.ndarray = side * (0.5 + (points - centre) @ np.stack([_RIGHT, -_UP], axis=1) / _METRES_SHOWN)
+        return pixels.clip(-9 * side, 9 * side)  # A wild pose must not give Pillow an endless line.
 
-    x, _, z = np.round(centre * 2) / 2
-    for step in np.arange(-1.5, 2, 0.5):
-        line(np.array([[x + step, 0, z - 1.5], [x + step, 0, z + 1.5]]), (218, 222, 230), 2)
-        line(np.array([[x - 1.5, 0, z + step], [x + 1.5, 0, z + step]]), (218, 222, 230), 2)
-    line(so_far[-90:, 0] * [1, 0, 1], colours[1], side // 128)
+    def line(points: np.ndarray, colour: Colour, width: int) -> None:
+        canvas.line(on_screen(points).ravel().tolist(), colour, width, "curve")
+
+    x, _, z = np.round(centre / _TILE) * _TILE
+    for step in np.arange(-_FLOOR_REACH, _FLOOR_REACH + _TILE, _TILE):
+        line(np.array([[x + step, 0, z - _FLOOR_REACH], [x + step, 0, z + _FLOOR_REACH]]), _FLOOR_COLOUR, 2)
+        line(np.array([[x - _FLOOR_REACH, 0, z + step], [x + _FLOOR_REACH, 0, z + step]]), _FLOOR_COLOUR, 2)
+    line(poses[-_TRAIL_FRAMES:, _PELVIS] * [1, 0, 1], light, side // 128)
+
     width = max(2, side // 56)
-    for joint in sorted(range(1, len(PARENTS)), key=lambda joint: joint not in _LEFT_JOINTS):
-        colour = colours[joint in _LEFT_JOINTS]
-        end = line(pose[[PARENTS[joint], joint]], colour, width)[1]
-        canvas.circle(tuple(end), width * (2.4 if joint == 15 else 0.55), colour)
+    left_side_first = sorted(range(1, len(PARENTS)), key=lambda joint: joint not in _LEFT_JOINTS)
+    for joint in left_side_first:
+        colour = light if joint in _LEFT_JOINTS else dark
+        line(pose[[PARENTS[joint], joint]], colour, width)
+        canvas.circle(tuple(on_screen(pose[joint])), width * (2.4 if joint == _HEAD else 0.55), colour)
     return image

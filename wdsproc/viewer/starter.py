@@ -1,6 +1,7 @@
 """`wdsproc init`: a recipe that runs as it is, for the fields that a dataset has."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import Any
@@ -15,7 +16,7 @@ from wdsproc.format.samples import audio, codecs, picture_files, video
 from wdsproc.format.samples.captions import caption_places
 from wdsproc.format.samples.images import PendingPixels
 from wdsproc.format.storage.addresses import PIPE, is_remote, local_path
-from wdsproc.viewer.peek import peek
+from wdsproc.viewer.peek import Peek, peek
 from wdsproc.viewer.recordings import Facts, in_words
 
 _MODELS = {
@@ -41,19 +42,7 @@ def starter_recipe(address: str) -> str:
     seen = peek(open_dataset(address).shards)
     if not seen.specs:
         raise UsageError(f"there are no samples in {address}")
-    taken = {field.lower().partition(".")[0] for field in seen.specs}
-    steps: dict[str, dict[str, str]] = {}
-    for field, value in seen.examples.items():
-        if seen.specs[field].count * 2 > seen.n_decoded:
-            # Beside frame_0_mask.png, frame_*.png would stack the masks among the frames.
-            is_too_wide = any(fnmatchcase(other, field) for other in seen.specs if other != field)
-            pattern = field.replace("*", "*[0-9]") if is_too_wide else field
-            for use, selector in _candidates(pattern, value, seen.recordings.get(field, [])):
-                if sum(step["use"] == use for step in steps.values()) == _MOST_STEPS_OF_A_KIND:
-                    break
-                names = (f"{_STEP_NAMES[use]}{f'-{number}' if number > 1 else ''}" for number in range(1, 1000))
-                name = next(name for name in names if name not in taken and name not in steps)
-                steps[name] = {"use": use, "from": selector, "model": _MODELS[use]}
+    steps = _proposed_steps(seen)
     rows = (
         (field, spec["dtype"] or "mixed", terminal.shape(spec["shape"]) + in_words(spec.get("recording", {})))
         for field, spec in seen.declarations({}).items()
@@ -68,6 +57,34 @@ def starter_recipe(address: str) -> str:
             _OWN_STEP.format(terminal.printable(next(iter(seen.specs))).replace("\n", " ")),
         ]
     )
+
+
+def _proposed_steps(seen: Peek) -> dict[str, dict[str, str]]:
+    """Only a field that most samples have gets a step, since a step rejects the samples that lack its field."""
+    taken = {field.lower().partition(".")[0] for field in seen.specs}
+    steps, n_proposed = {}, Counter[str]()
+    for field, value in seen.examples.items():
+        if seen.specs[field].count * 2 <= seen.n_decoded:
+            continue
+        # Beside frame_0_mask.png, frame_*.png would stack the masks among the frames.
+        is_too_wide = any(fnmatchcase(other, field) for other in seen.specs if other != field)
+        pattern = field.replace("*", "*[0-9]") if is_too_wide else field
+        for use, selector in _candidates(pattern, value, seen.recordings.get(field, [])):
+            if n_proposed[use] < _MOST_STEPS_OF_A_KIND:
+                n_proposed[use] += 1
+                name = _free_name(_STEP_NAMES[use], taken)
+                taken.add(name)
+                steps[name] = {"use": use, "from": selector, "model": _MODELS[use]}
+    return steps
+
+
+def _free_name(wanted: str, taken: set[str]) -> str:
+    """Such as `dino`, or else `dino-2`."""
+    name, number = wanted, 1
+    while name in taken:
+        number += 1
+        name = f"{wanted}-{number}"
+    return name
 
 
 def _candidates(field: str, value: Any, recordings: list[Facts]) -> Iterator[tuple[str, str]]:

@@ -1,139 +1,127 @@
-"""A bounded, seeded sample of a dataset, cut down to what the page shows."""
+"""Choose the samples that the report shows: a bounded number, at random, from a seed."""
 
-import base64
-import io
 import random
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from wdsproc.errors import SampleError, UsageError
+from wdsproc.errors import UsageError
 from wdsproc.format.dataset.dataset import Dataset
-from wdsproc.format.dataset.info import Info, step_of_field
+from wdsproc.format.dataset.discovery import ShardLocation
 from wdsproc.format.dataset.reading import open_indexed
-from wdsproc.format.samples import codecs
-from wdsproc.format.samples.captions import captions_of
-from wdsproc.format.samples.fetching import fetch_together
 from wdsproc.format.samples.sample import Sample
-from wdsproc.format.samples.selectors import Selector, group_fields
-from wdsproc.steps.contents import PICTURE_LATENTS, PROMPT_STATES, contents_of
-from wdsproc.viewer.pictures import Film, PreviewRenderer, is_motion
-from wdsproc.viewer.recordings import facts_of, is_sound_only, recordings_in
+from wdsproc.format.samples.selectors import group_fields
+from wdsproc.format.storage.byte_sources import Source
+from wdsproc.format.tar.index import ShardIndex
 
 _INDEXED_SHARDS, _SCANNED_SHARDS = 64, 8  # A shard without an index must be read whole.
-_NARROWEST_EMBEDDING = 16  # In a field that no built-in step wrote.
-_MOST_LABELS, _LONGEST_TEXT, _MOST_CAPTIONS, _CURVE_POINTS = 24, 300, 4, 200
+
+
+class Located(NamedTuple):
+    sample: Sample
+    shard: ShardLocation
 
 
 @dataclass
-class SampleSummary:
-    key: str
-    shard: str
-    captions: list[str]
-    picture: str | None = None
-    labels: dict[str, str | float] = field(default_factory=dict)  # By selector.
-    embeddings: dict[str, np.ndarray] = field(default_factory=dict)  # By field, each the mean of its rows.
-    still: set[str] = field(default_factory=set)  # Embeddings that are the same in every frame.
-    lengths: dict[str, int] = field(default_factory=dict)  # By what is counted.
-    rewards: dict[str, list[float]] = field(default_factory=dict)
-    problems: list[str] = field(default_factory=list)
+class Draw:
+    samples: list[Located]  # In stored order, except that a sample which was asked for comes first.
+    n_shards: int  # How many shards they were drawn from.
+    n_candidates: int  # How many samples of those shards could have been drawn.
+    n_in_shards: int  # How many samples those shards have, whether or not they meet a condition.
+    shard_bytes: int
+    fields: list[str]  # Every field that the index of an opened shard lists.
 
 
-def draw_samples(dataset: Dataset, most: int, seed: int) -> tuple[list[tuple[Sample, str]], int]:
-    """Samples with their shards' stems, and how many shards they were drawn from."""
-    limit = _INDEXED_SHARDS if all(map(dataset.listing, dataset.shards)) else _SCANNED_SHARDS
-    numbers = sorted(random.Random(seed).sample(range(len(dataset.shards)), min(limit, len(dataset.shards))))
-    drawn, lots = [], random.Random(seed)
-    shards = [(dataset.shards[number], *open_indexed(dataset, dataset.shards[number])) for number in numbers]
-    ends = np.cumsum([0, *(len(index) for _, _, index in shards)])
-    for number in sorted(lots.sample(range(ends[-1]), min(most, ends[-1]))):
-        shard = int(np.searchsorted(ends, number, side="right")) - 1
-        location, source, index = shards[shard]
-        drawn.append((index.sample(number - int(ends[shard]), source), location.stem))
-    return drawn, len(shards)
+class ShardOpener:
+    """It opens each shard once for a whole report, because opening one without an index reads all of it."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self.dataset = dataset
+        self.most_shards = _INDEXED_SHARDS if all(map(dataset.listing, dataset.shards)) else _SCANNED_SHARDS
+        self._opened: dict[ShardLocation, tuple[Source, ShardIndex]] = {}
+
+    def open(self, shard: ShardLocation) -> tuple[Source, ShardIndex]:
+        if shard not in self._opened:
+            self._opened[shard] = open_indexed(self.dataset, shard)
+        return self._opened[shard]
+
+    def find(self, shard: ShardLocation, key: str) -> Sample | None:
+        source, index = self.open(shard)
+        return index.sample(index.position_of[key], source) if key in index.position_of else None
 
 
-def summarise_sample(sample: Sample, stem: str, info: Info, renderer: PreviewRenderer) -> SampleSummary:
-    (sample,) = fetch_together([sample])
-    found = SampleSummary(sample.key, stem, [text[:_LONGEST_TEXT] for text in captions_of(sample)[:_MOST_CAPTIONS]])
-    for name in group_fields(sample.fields):
-        try:
-            _look_at(found, sample, name, step_of_field(info, name))
-        except SampleError as error:
-            found.problems.append(str(error))
-    for name, member in recordings_in(sample).items():
-        try:
-            if is_sound_only(name, member) and (seconds := facts_of(name, member).get("seconds")):
-                found.lengths[f"seconds in {name}"] = round(seconds)
-        except (SampleError, UsageError) as error:
-            found.problems.append(str(error))
-    try:
-        film = next(renderer.films(sample, most_frames=1, side=160), None)
-        found.picture = data_address(film) if film else None
-    except (SampleError, UsageError) as error:  # The second is a missing extra.
-        found.problems.append(str(error))
-    return found
+def draw_samples(opener: ShardOpener, most: int, seed: int, first: Located | None = None) -> Draw:
+    """From a few of the shards, chosen at random. `first` counts towards `most`."""
+    all_shards = opener.dataset.shards
+    numbers = random.Random(seed).sample(range(len(all_shards)), min(opener.most_shards, len(all_shards)))
+    shards = [all_shards[number] for number in sorted(numbers)]
+    indexes = [opener.open(shard)[1] for shard in shards]
+    samples = []
+    for number, position in _lottery([len(index) for index in indexes], most, seed):
+        source, index = opener.open(shards[number])
+        samples.append(Located(index.sample(position, source), shards[number]))
+    n_samples = sum(map(len, indexes))
+    return Draw(
+        samples=_put_first(first, samples, most, seed),
+        n_shards=len(shards),
+        n_candidates=n_samples,
+        n_in_shards=n_samples,
+        shard_bytes=sum(shard.size for shard in shards),
+        fields=_fields_in(layout for index in indexes for layout in index.layouts),
+    )
 
 
-def data_address(film: Film) -> str:
-    film.save(buffer := io.BytesIO(), "WEBP", quality=75, method=2)
-    return f"data:image/webp;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+def draw_matching(dataset: Dataset, condition: str, most: int, seed: int, first: Located | None = None) -> Draw:
+    """From all the samples that meet an SQL condition. It reads the condition's columns in every shard."""
+    # DuckDB and Arrow take a while to import.
+    from wdsproc.loader.access.catalog import Catalog
+    from wdsproc.loader.access.join import join_shards
+    from wdsproc.loader.access.table import SampleTable
+
+    if any(shard.is_pipe for shard in dataset.shards):
+        raise UsageError("--where cannot read a pipe. Save the shards as files, or name them by their URLs")
+    catalog = Catalog(join_shards(dataset, []))
+    table = SampleTable(catalog)
+    matches = dict(zip(table.shards, table.matches(condition), strict=True))
+    if first:
+        number = dataset.shards.index(first.shard)
+        if not matches[number][catalog.reader(number).keys.index(first.sample.key)]:
+            raise UsageError(f"the sample {first.sample.key} does not meet `{condition}`. Leave out --key or --where")
+    counts = [int(matches[number].sum()) for number in table.shards]
+    samples = []
+    for at, nth_match in _lottery(counts, most, seed):
+        number = table.shards[at]
+        position = int(np.flatnonzero(matches[number])[nth_match])
+        samples.append(Located(catalog.reader(number).sample(position), dataset.shards[number]))
+    return Draw(
+        samples=_put_first(first, samples, most, seed),
+        n_shards=len(dataset.shards),
+        n_candidates=sum(counts),
+        n_in_shards=len(catalog),
+        shard_bytes=sum(shard.size for shard in dataset.shards),
+        fields=[],
+    )
 
 
-def _look_at(found: SampleSummary, sample: Sample, name: str, step: dict[str, Any] | None) -> None:
-    selector, kind = Selector.of_field(name), codecs.extension(name)
-    if "*" in name:
-        found.lengths[f"frames in {name}"] = len(selector.positions(sample.fields))
-    elif kind in ("json", "jsn", "cls", "txt"):
-        value = selector.read(sample)
-        found.labels.update(list(_leaves(name, str(value) if kind == "cls" else value))[:_MOST_LABELS])
-    elif kind == "npy" and (array := selector.read(sample)).dtype.kind in "biuf" and array.ndim and array.size:
-        contents = contents_of(step)
-        if not np.isfinite(array).all():
-            raise SampleError(f"{name} holds NaN or infinity")
-        if contents.kind != "unknown" and name.endswith("_mask.npy"):
-            if not name.endswith("_code_mask.npy"):
-                found.lengths[f"tokens in {name.removesuffix('_mask.npy')}"] = int(array.sum(axis=-1).max())
-            return
-        found.lengths[f"rows in {name}"] = len(array)
-        is_main = step is not None and name == step["fields"][0]
-        if contents.kind == "reward":
-            found.rewards[name] = array[:: -(-len(array) // _CURVE_POINTS)].astype(float).round(4).tolist()
-        elif contents == PICTURE_LATENTS:
-            if is_main:
-                found.embeddings[name] = _coarse_grid(array)
-        elif contents == PROMPT_STATES and is_main:
-            return  # They are mostly padding, so their means would all look alike.
-        elif array.dtype.kind == "f" and (
-            is_main if contents.kind in ("embedding", "latent") else _looks_like_embedding(sample, selector, array)
-        ):
-            rows = array.reshape(-1, array.shape[-1])
-            found.embeddings[name] = rows.mean(axis=0, dtype=np.float64)
-            if contents.of != "text" and len(rows) > 1 and not np.ptp(rows, axis=0).any():
-                found.still.add(name)
+def _lottery(counts: Sequence[int], most: int, seed: int) -> list[tuple[int, int]]:
+    """Pairs of a group and a position in it, in order. Every item of every group is equally likely."""
+    starts = np.cumsum([0, *counts]).tolist()
+    total = starts[-1]
+    winners = sorted(random.Random(seed).sample(range(total), min(most, total)))
+    groups = (np.searchsorted(starts, winners, side="right") - 1).tolist()
+    return [(group, winner - starts[group]) for group, winner in zip(groups, winners, strict=True)]
 
 
-def _coarse_grid(latents: np.ndarray) -> np.ndarray:
-    """Each channel at 4 x 4 places, averaged over time, so that latents of any size can be compared."""
-    planes = latents.reshape(len(latents), -1, *latents.shape[-2:]).mean(axis=1, dtype=np.float64)
-    rows, columns = ((np.arange(4) * 2 + 1) * length // 8 for length in planes.shape[1:])
-    grid: np.ndarray = planes[:, rows][:, :, columns].ravel()
-    return grid
+def _put_first(first: Located | None, samples: list[Located], most: int, seed: int) -> list[Located]:
+    if first is None:
+        return samples
+    others = [it for it in samples if (it.sample.key, it.shard) != (first.sample.key, first.shard)]
+    if len(others) == most:
+        del others[random.Random(seed).randrange(most)]
+    return [first, *others]
 
 
-def _looks_like_embedding(sample: Sample, selector: Selector, array: np.ndarray) -> bool:
-    return bool(array.shape[-1] >= _NARROWEST_EMBEDDING and not is_motion(sample, selector))
-
-
-def _leaves(field: str, value: Any, path: str = "") -> Iterator[tuple[str, str | float]]:
-    """Scalars with their selectors. Of a list of entries, the first."""
-    if isinstance(value, dict):
-        for key, item in value.items():
-            yield from _leaves(field, item, f"{path}.{key}".removeprefix("."))
-    elif isinstance(value, list) and value and isinstance(value[0], dict):
-        yield from _leaves(field, value[0], f"{path}[0]")
-    elif isinstance(value, str | int | float):
-        is_number = not isinstance(value, str | bool) and abs(value) < 1e15
-        yield f"{field}:{path}".removesuffix(":"), value if is_number else str(value).strip()[:_LONGEST_TEXT]
+def _fields_in(layouts: Iterable[tuple[str, ...]]) -> list[str]:
+    return group_fields(dict.fromkeys(field for layout in layouts for field in layout))
