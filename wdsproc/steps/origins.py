@@ -10,7 +10,8 @@ Entry = dict[str, Any]
 
 def require_same_model(theirs: Entry | None, ours: Sequence[Entry], what: str) -> None:
     """Refuse to compare embeddings of different models. Those of no recorded step go only with others like them."""
-    for entry in ours or [None]:
+    entries: list[Entry | None] = list(ours) if ours else [None]
+    for entry in entries:
         if _model(entry) != _model(theirs):
             raise UsageError(
                 f"{what} is from other weights or options than the embeddings here: "
