@@ -61,7 +61,9 @@ def test_a_name_that_is_no_field_is_refused(job, rule):
 def test_a_rule_that_fits_nothing_is_pointed_out(job, capsys):
     write_numbered(job.raw, [1])
     job.write(STEPS, rename={"text": "caption.txt"}).run()
-    assert "rename: no step writes text" in capsys.readouterr().err
+    assert "s0.tar has text. Did you mean 'txt'?" in capsys.readouterr().err
+    with pytest.raises(UsageError, match=r"Did you mean 'a.npy'\? `keep` leaves out x.npy, and nothing would take"):
+        job.write(STEPS, keep=["*", "!x.npy"], rename={"aa.npy": "x.npy"}).run()
 
 
 WRITES_A_LABEL = """
@@ -100,3 +102,11 @@ def test_a_steps_entry_follows_its_fields_through_a_second_recipe(job):
     job.write({}, input="first", keep=["b.npy"], rename={"b.npy": "c.npy"}).run()
     entry = job.info()["steps"]["a"]
     assert (entry["fields"], entry["fields_before_rename"]) == (["c.npy"], ["a_more.npy"])
+
+
+def test_a_renamed_field_keeps_its_maker_when_a_later_step_takes_the_name(job):
+    write_numbered(job.raw, [1])
+    job.write({"a": STEPS["a"]}, rename={"a.npy": "twice.npy"}, output="first").run()
+    job.write({"a": STEPS["a"] | {"factor": 3}}, input="first").run()
+    steps = {name: (entry["fields"], entry["constants"]["factor"]) for name, entry in job.info()["steps"].items()}
+    assert steps == {"a-earlier": (["twice.npy"], 2), "a": (["a.npy"], 3)}

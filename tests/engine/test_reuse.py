@@ -10,9 +10,24 @@ import fsspec
 import numpy as np
 import pytest
 
-from helpers import ROOT, Job, as_first_release, counting, npy, numbered, read_tar, snapshot, visible, write_tar
+from helpers import (
+    ROOT,
+    Job,
+    as_first_release,
+    counting,
+    npy,
+    numbered,
+    picture,
+    read_tar,
+    snapshot,
+    visible,
+    write_tar,
+)
+from helpers import encoded as jpeg_of
 from wdsproc import RunFailed, UsageError
 from wdsproc.analysis.verify import verify
+from wdsproc.convert.reshard import reshard
+from wdsproc.convert.writer import ShardLimits
 from wdsproc.engine.reuse.index import TableFile
 from wdsproc.format.storage import remote
 
@@ -140,7 +155,8 @@ def test_two_datasets_are_merged_from_their_outputs(any_done):
 
 def test_a_renamed_step_and_its_dependant_are_not_even_loaded(any_done):
     steps = {"z": STEPS["latent"], "text": STEPS["text"], "score": STEPS["score"] | {"from": "z.npy"}}
-    assert encoded(any_done.write(steps)) == {}
+    assert any_done.write(steps).run(dry_run=True).reasons[any_done.out] == {"z: stored results under a new name": 3}
+    assert encoded(any_done) == {}
     assert any_done.info()["steps"]["score"]["constants"] == {"factor": 2}
 
 
@@ -255,6 +271,7 @@ def test_samples_that_change_splits_are_found_in_any_of_them(job):
     for split, numbers in zip(("train", "val"), shuffled(range(12), 2), strict=True):
         write_shards(job.raw / split, [numbers])
     assert job.write(STEPS, splits=["train", "val"], reuse="old").run().reused == EVERYTHING
+    assert job.write(STEPS, input=["raw/train"], output="flat", reuse="old").run().computed == {}
 
 
 def test_force_takes_nothing_from_anywhere(done):
@@ -274,6 +291,22 @@ def test_a_slip_in_reuse_is_named_before_any_work(done, capsys):
     assert not done.out.exists()
     done.write(STEPS | {"text": STEPS["text"] | {"dtype": "float16"}}, reuse="old").run(dry_run=True)
     assert "text can take no results from the outputs in `reuse`: dtype changed" in capsys.readouterr().err
+
+
+def test_reuse_warns_only_of_an_output_that_read_pictures_as_stored(job, capsys):
+    write_tar(job.raw / "s.tar", {"k.jpg": jpeg_of(picture(0))})
+    steps = {"new": counting("Scale", "jpg", tag="new"), "good": {"use": "filter", "where": "jpg.width > 0"}}
+    job.write(steps, output="old").run()
+    assert not job.write(steps, reuse="old").run().computed and "upright" not in capsys.readouterr().err
+    as_first_release(job.folder / "old")
+    job.run(output=job.folder / "other", dry_run=True)
+    assert "without turning them upright" in capsys.readouterr().err
+
+
+def test_a_resharded_output_is_refused_with_the_reason(done):
+    reshard(done.out, done.folder / "mixed", ShardLimits())
+    with pytest.raises(UsageError, match="`wdsproc reshard` does not copy what they were made from"):
+        done.write(STEPS, reuse="mixed", output="new").run()
 
 
 def test_the_bookkeeping_of_a_result_takes_32_bytes(job):

@@ -54,9 +54,9 @@ def compare_first_runs(folder: Path) -> None:
         return
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
         tar.extractall(folder / "before", filter="data")
-    write_small_samples(folder / "small", np.arange(100_000), 10)
-    write_shards(folder / "frames", 4, 1000)
-    write_shards(folder / "few", 2, 12)
+    write_small_samples(folder / "small", np.arange(60_000), 6)
+    write_shards(folder / "frames", 3, 500)
+    write_shards(folder / "few", 1, 3)
     model = {"new": {"use": "frames", "from": "frame_*.jpg", "model": "facebook/dinov2-small"}}
     for title, recipe in (
         ("a first run of DINOv2", {"input": str(folder / "few"), "steps": model}),

@@ -139,7 +139,13 @@ def _describe(plan: Plan, records: list[Record]) -> Info:
     steps = {}
     for name, entry in declared(inherited, "steps").items():
         if kept := {first: new_name(field) for first, field in written_names(entry).items() if is_kept(field)}:
-            steps[name] = _with_fields(entry, kept)
+            # A step of this recipe may have taken the name, if the field was renamed.
+            free_name = name
+            while free_name in recipe.steps or (free_name != name and free_name in inherited["steps"]):
+                free_name += "-earlier"
+            if free_name != name:
+                kept = {free_name + first.removeprefix(name): field for first, field in kept.items()}
+            steps[free_name] = _with_fields(entry, kept)
     specs: dict[str, FieldSpec] = {}
     for record in records:
         add_specs(specs, record.fields)

@@ -7,10 +7,12 @@ from pathlib import Path
 from wdsproc.engine.recipe.fingerprints import ResolvedStep, describe_change, own_identity
 from wdsproc.engine.recipe.recipe import Recipe
 from wdsproc.errors import UsageError
+from wdsproc.format.dataset.info import declared, read_info
 from wdsproc.format.dataset.output_folder import OutputFolder
 from wdsproc.format.dataset.records import Record, RunState
 from wdsproc.format.dataset.recovery import rebuilt_records
 from wdsproc.format.storage.addresses import join, public
+from wdsproc.format.storage.filesystem import Folder
 from wdsproc.terminal import warn
 
 
@@ -35,21 +37,26 @@ class OtherOutputs:
         """Every split may serve every other, because samples may have been dealt out anew."""
         others = cls([], [])
         for address in recipe.reuse:
-            folders = [address, *(join(address, split) for split in recipe.split_names)]
-            stores = (OutputFolder(folder, scratch=scratch) for folder in folders)
-            if outputs := [EarlierOutput(store, state) for store in stores if (state := store.read_state())]:
-                others.found.extend(outputs)
-            else:
-                others.missing.append(public(address))
+            outputs = _outputs_in([address], scratch)
+            if not outputs:
+                listed = (name for name, stamp in Folder.at(address).entries().items() if stamp is None)
+                splits = {*recipe.split_names, *(name for name in listed if not name.startswith("."))}
+                outputs = _outputs_in([join(address, split) for split in sorted(splits)], scratch)
+            others.found.extend(outputs)
+            if not outputs:
+                others.missing.append(address)
         return others
 
     def check(self, steps: Sequence[ResolvedStep]) -> None:
         """Days of computing must not begin without a word because of a slip in `reuse` or in a step."""
         if self.missing:
-            raise UsageError(
-                f"reuse: {self.missing[0]} is not an output of `wdsproc run`. "
-                "Name the folder that holds the output's shards, or take it out of `reuse`"
-            )
+            advice = "Name the folder that a run wrote, or take it out of `reuse`"
+            if declared(read_info(self.missing[0]), "steps"):
+                advice = (
+                    "It has results, but `wdsproc reshard` does not copy what they were made from. "
+                    "Name the output that it was resharded from, or make it the recipe's `input`"
+                )
+            raise UsageError(f"reuse: {public(self.missing[0])} is not an output of `wdsproc run`. {advice}")
         identities = {key: identity for other in self.found for key, identity in other.state.identities.items()}
         for step in steps:
             if not self.found or step.fingerprint in identities or step.step.suffixes == []:
@@ -58,5 +65,10 @@ class OtherOutputs:
             alike = (own_identity(it) for it in identities.values() if it.get("use") == ours["use"])
             changes = [describe_change(theirs, ours) for theirs in alike]
             if all(changes):
-                reason = min(changes, key=len, default="they have no step with its options and weights")
+                reason = min(changes, key=len, default="none of their recipes had a step with its options and weights")
                 warn(f"note: {step.name} can take no results from the outputs in `reuse`: {reason}")
+
+
+def _outputs_in(folders: Sequence[str], scratch: Path | None) -> list[EarlierOutput]:
+    stores = (OutputFolder(folder, scratch=scratch) for folder in folders)
+    return [EarlierOutput(store, state) for store in stores if (state := store.read_state())]

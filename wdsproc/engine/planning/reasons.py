@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from wdsproc.engine.recipe.fingerprints import ResolvedStep, describe_change
+from wdsproc.engine.recipe.fingerprints import ResolvedStep, describe_change, own_fingerprint
 from wdsproc.engine.recipe.recipe import MaxRejects, Recipe
 from wdsproc.format.dataset.records import ClipCounts, Record, RunState, StepRecord
 from wdsproc.format.storage.limits import sample_limits
+from wdsproc.steps.pins import READS
 
 
 def recipe_changes(record: Record, recipe: Recipe, steps: Sequence[ResolvedStep], state: RunState) -> Iterator[str]:
@@ -46,8 +47,28 @@ def _same_steps(steps: Sequence[ResolvedStep], old_steps: Sequence[StepRecord]) 
     return matches
 
 
+def _renamed_readers(
+    steps: Sequence[ResolvedStep], record: Record, matches: dict[str, StepRecord], state: RunState
+) -> dict[str, StepRecord]:
+    """The steps whose fingerprints changed only because the steps that they read have new names."""
+    found: dict[str, StepRecord] = {}
+    for step in steps:
+        known = matches | found
+        if step.name in known or not step.reads or not known.keys() >= set(step.reads):
+            continue
+        old_reads = {known[name].name: known[name].key for name in step.reads}
+        for old in record.steps:
+            identity = state.identities.get(old.key, {})
+            is_same = identity.get(READS) == old_reads and own_fingerprint(identity) == step.own_fingerprint
+            if is_same and old not in known.values():
+                found[step.name] = old
+                break
+    return found
+
+
 def _step_changes(record: Record, steps: Sequence[ResolvedStep], state: RunState) -> Iterator[str]:
     matches = _same_steps(steps, record.steps)
+    matches |= _renamed_readers(steps, record, matches, state)
     unmatched = {old.name: old for old in record.steps if old not in matches.values()}
     for step in steps:
         if step.name in matches:

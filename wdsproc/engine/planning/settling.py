@@ -58,7 +58,7 @@ def settle(
 
 
 def _warn_of_old_rules(steps: Sequence[ResolvedStep], is_from_reuse: bool) -> None:
-    picture_steps = [step for step in steps if any(selector.rules for selector in step.selectors)]
+    picture_steps = [step for step in steps if step.step.sources and any(it.rules for it in step.selectors)]
     if is_from_reuse and any("pictures" not in step.provenance for step in picture_steps):
         warn(
             "warning: an output in `reuse` read pictures as they are stored, without turning them upright or "

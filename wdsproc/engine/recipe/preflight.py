@@ -9,7 +9,7 @@ from wdsproc.engine.recipe.fingerprints import ResolvedStep
 from wdsproc.engine.recipe.inputs import Input
 from wdsproc.engine.recipe.recipe import Recipe
 from wdsproc.engine.recipe.renaming import Renaming
-from wdsproc.errors import ShardError, UsageError, is_disk_full
+from wdsproc.errors import ShardError, UsageError, is_disk_full, suggestion
 from wdsproc.format.dataset.discovery import ShardLocation
 from wdsproc.format.dataset.shard import OpenShard
 from wdsproc.format.samples.selectors import FieldFilter, Selector, group_fields
@@ -54,9 +54,10 @@ def kept_fields(
 
 
 def field_exists_error(step: str, field: str, input_field: str, location: ShardLocation) -> UsageError:
+    cure = "Rename the step" if field.startswith((f"{step}.", f"{step}_")) else "Change `rename`"
     return UsageError(
         f"step {step} would write {field}, which {location} already has. "
-        f'Rename the step, or leave the old field out with keep: ["*", "!{group_fields([input_field])[0]}"]'
+        f'{cure}, or leave the old field out with keep: ["*", "!{group_fields([input_field.lower()])[0]}"]'
     )
 
 
@@ -115,7 +116,13 @@ def _check_output(location: ShardLocation, index: ShardIndex, steps: Sequence[Re
     for selector in _unkept(recipe.keep, index.fields):
         warn(f"warning: keep: in {location}, {selector.missing(index.fields)}")
     for selector in _not_renamed(rename, index.fields, steps):
-        warn(f"warning: rename: no step writes {selector.text}, and in {location}, {selector.missing(index.fields)}")
+        written = [step.name + suffix for step in steps for suffix in step.step.suffixes or [".npy"]]
+        problem = f"rename: neither a step nor {location} has {selector.text}."
+        problem += suggestion(selector.text, [*written, *group_fields(index.fields)])
+        target = Selector(rename.rules[selector.text])
+        if target.positions(index.fields) and not target.positions(tuple(kept)):
+            raise UsageError(f"{problem} `keep` leaves out {target.text}, and nothing would take its place")
+        warn(f"warning: {problem} Correct the rule, unless other shards have that field")
 
 
 def _unmet(steps: Sequence[ResolvedStep], fields: tuple[str, ...]) -> Iterator[tuple[ResolvedStep, Selector]]:

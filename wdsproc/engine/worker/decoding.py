@@ -13,11 +13,14 @@ from wdsproc.engine.worker.shard_work import ShardWork
 from wdsproc.errors import SampleError, as_rejection
 from wdsproc.format.samples.pending import Pending, decoded
 from wdsproc.steps.batching import Row
-from wdsproc.steps.encoder import Clips, Encoder, Outcome, Prepared
+from wdsproc.steps.encoder import Clips, Encoder, Outcome, Prepared, Result
 
 # One task for a decoding thread takes a few milliseconds, so that handing it over costs little.
 _TASK_BYTES, _TASK_SAMPLES = 4 << 20, 256
 _TASKS_PER_THREAD, _BYTES_PER_THREAD = 2, 32 << 20  # How far decoding runs ahead.
+# A step that needs no device holds no decoded pictures, and so can run further ahead. One slow sample then leaves
+# the other threads enough to do.
+_FURTHER_WITHOUT_DEVICE = 8
 _PIECE_BYTES = 8 << 20  # A long video is decoded so much at a time.
 
 
@@ -54,6 +57,7 @@ class Decoder:
         self._selectors = step.selectors
         self._task: list[StagedSample] = []
         self._task_bytes = 0
+        self._needs_device = True  # As far as the latest task has shown.
         self._under_way: deque[tuple[Future[list[Piece]], int]] = deque()  # Each with its size in bytes.
 
     @property
@@ -63,10 +67,10 @@ class Decoder:
     @property
     def is_far_enough(self) -> bool:
         """Whether enough is under way that the caller should take some before it adds more."""
-        count = len(self._under_way)
-        if count > _TASKS_PER_THREAD * self._n_threads:
+        count, scale = len(self._under_way), self._n_threads * (1 if self._needs_device else _FURTHER_WITHOUT_DEVICE)
+        if count > _TASKS_PER_THREAD * scale:
             return True
-        return count > 1 and sum(nbytes for _, nbytes in self._under_way) > _BYTES_PER_THREAD * self._n_threads
+        return count > 1 and sum(nbytes for _, nbytes in self._under_way) > _BYTES_PER_THREAD * scale
 
     def add(self, items: Iterator[Item]) -> list[StagedSample]:
         """Read samples until they make a task or run out. Their headers tell how large they will be once decoded."""
@@ -90,7 +94,9 @@ class Decoder:
         if not self._under_way:
             self._submit_task()
         future, _ = self._under_way.popleft()
-        for sample, rows in future.result():
+        pieces = future.result()
+        self._needs_device = not any(isinstance(sample.outcome, Result) for sample, _ in pieces)
+        for sample, rows in pieces:
             sample.rows += rows
             sample.is_decoded = sample.unread is None or self._work.tally.error is not None
             if not sample.is_decoded:
