@@ -204,7 +204,8 @@ def test_a_remote_output_resumes_without_a_request_for_each_shard(job, monkeypat
     assert job.run(dry_run=True).n_pending == {output: 20} and requests.total() < 16
 
     (job.out / ".wdsproc/records/s0.json").write_text("null\n")  # The journal's copy no longer counts.
-    assert job.run().encoded == {"a": 21}
+    summary = job.run()
+    assert (summary.encoded, summary.reused) == ({"a": 20}, {"a": 1})  # s0 is written again, from its stored result.
     steps = DOUBLE | {"sieve": counting("sieve", tag="sieve", rejected=[3])}
     assert job.write(steps, input=f"local://{job.raw}/s*.tar", output=output).run().encoded == {"sieve": 40}
     shown = json.loads(cli("inspect", output, "--json").stdout)
