@@ -80,6 +80,17 @@ def test_every_launcher_gives_the_same_dataset(nodes, private, tmp_path):
         assert_same(tmp_path / name, tmp_path / "one")
 
 
+def test_clips_are_cut_and_reused_on_the_nodes(nodes, tmp_path):
+    job = Job(tmp_path / "job")
+    write_numbered(job.raw, [2, 3])
+    job.write({"clip": {"use": "clips", "from": "x.npy", "length": 1}})
+    assert "15 cut = 15 out" in job.cli("--ray", nodes.address).stdout
+    write_numbered(job.raw, [3, 2])
+    assert "clip  5 reused, 0 computed" in job.cli("--ray", nodes.address).stdout
+    job.run(output=tmp_path / "local")
+    assert_same(job.out, tmp_path / "local")
+
+
 def test_an_output_that_a_node_does_not_share_is_refused(nodes, private, tmp_path):
     job = write_job(private / "unshared", tmp_path, pause=1)
     assert "does not see" in job.cli("--ray", nodes.address, status=2).stderr

@@ -53,6 +53,18 @@ def test_run_update_inspect_verify_and_load(job, bucket):
         ShardDataset(prefix)
 
 
+def test_a_reshard_and_another_output_take_their_results_from_the_store(job, bucket):
+    prefix, s3 = bucket
+    write_numbered(job.raw, [3, 3, 3])
+    job.write(DOUBLE, output=f"{prefix}/out").run()
+    for stem, numbers in {"s0": [8, 0, 4], "s1": [1, 6, 3], "s2": [5, 2, 7]}.items():
+        job.touch(write_tar(job.raw / f"{stem}.tar", numbered(numbers)))
+    assert job.run(part="0/2").reused == {"a": 6} and len(s3.glob(f"{prefix}/out/.wdsproc/replaced/*")) == 2
+    assert job.run().reused == {"a": 3} and not s3.glob(f"{prefix}/out/.wdsproc/replaced/*")
+    assert job.write(DOUBLE, reuse=f"{prefix}/out").run().reused == {"a": 9}
+    assert job.arrays("a.npy")["0008"].tolist() == [16] * 3 and shard_bytes(s3, f"{prefix}/out") == job.shard_bytes()
+
+
 def test_a_cache_and_the_trainers_connections(job, bucket, private_cache):
     prefix, s3 = bucket
     write_numbered(job.raw, [3] * 12)
