@@ -71,7 +71,7 @@ def show_tlt12(arguments: argparse.Namespace) -> None:
         show(f"Wrote {arguments.gif}")
 
 
-def describe(name: str, value: object) -> str:
+def describe(name: str, value: torch.Tensor | list[object]) -> str:
     if not isinstance(value, torch.Tensor):
         return f"a list, starting with {value[0]!r:.80}"
     text = f"{tuple(value.shape)}"

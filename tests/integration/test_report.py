@@ -47,7 +47,7 @@ def points_of(page):
 
 
 def click_point(page, point):
-    point.scroll_into_view_if_needed()
+    point.evaluate("(it) => it.closest('figure').scrollIntoView()")
     point.click(force=True, delay=100)
     page.mouse.move(0, 0)
 
@@ -155,6 +155,7 @@ def test_the_map(browser, animals, width):
 def test_text_stays_text_a_phone_can_read_the_tables_and_dark_mode_reaches_the_charts(browser, animals):
     with opened(browser, animals, 390) as page:
         expect(page.locator(".caption").first).to_have_text(f"An animal {NASTY}")
+        page.select_option("#colouring", label=f"json.{NASTY}")
         assert page.locator("#legend span").all_inner_texts() == [f"{NASTY} (15)", "plain (15)"]
         assert "flat.npy: constant" in page.inner_text("header") and "<b>30" in page.inner_text("#rejected")
         assert page.locator("#fields td:visible").evaluate_all("(cells) => cells.every((it) => it.offsetWidth > 300)")
@@ -176,7 +177,10 @@ def test_every_reward_curve_is_drawn_and_an_outlier_can_be_clicked(browser, job)
         chart = page.locator(".rewards")
         assert chart.locator(".js-line").count() == 130
         chart.scroll_into_view_if_needed()
-        spike = chart.locator(".js-line").nth(77).bounding_box()
+        spike = page.evaluate(
+            "[...document.querySelectorAll('.rewards .js-line')].map((it) => it.getBoundingClientRect().toJSON())"
+            ".sort((a, b) => b.height - a.height)[0]"
+        )
         page.mouse.click(spike["x"] + spike["width"] / 2, spike["y"] + spike["height"] - 2, delay=100)
         page.mouse.move(0, 0)
         expect(page.locator("#chosen h3")).to_have_text("77")

@@ -87,6 +87,7 @@ def test_the_report_has_each_samples_own_sound_and_says_what_it_left_out(job):
     assert not any(card["sounds"] for card in report.data["cards"])
 
 
+@pytest.mark.slow
 def test_sounds_after_the_first_page_share_a_budget_and_name_what_they_leave_out(job, monkeypatch):
     monkeypatch.setattr(sounds, "_SHARED_SECONDS", 8)
     monkeypatch.setattr("wdsproc.viewer.report.page.CARDS_PER_PAGE", 0)

@@ -47,6 +47,7 @@ def test_labels_are_shown_and_counted(job):
     assert "late.txt str 1 of 40" in report.text and "weight.npy holds NaN" in report.printed
 
 
+@pytest.mark.slow
 def test_a_field_that_no_drawn_sample_has_is_listed_and_the_total_is_known(job, monkeypatch):
     monkeypatch.setattr("wdsproc.viewer.peek._BYTES_TO_COUNT", 1)
     write_tar(job.raw / "s0.tar", numbered(range(100)) | {"0099.rare.bin": b"x"})
@@ -101,6 +102,7 @@ def test_spent_budgets_are_named_on_the_cards(job, monkeypatch):
     assert not neither["films"] and "the pictures of f_*.png" in neither["notes"][0]
 
 
+@pytest.mark.slow
 def test_a_video_is_shown_from_its_beginning_to_its_end(job, monkeypatch):
     """Each frame's brightness tells its time."""
     frames = [np.full((16, 16, 3), time, np.uint8) for time in range(250)]
@@ -136,6 +138,7 @@ def test_maps_name_the_samples_and_fields_that_they_leave_out(job):
     ]
 
 
+@pytest.mark.slow
 def test_key_and_where(job, monkeypatch):
     write_numbered(job.raw, [5] * 12)
     opened, find_shards = [], datasets.find_shards
@@ -156,6 +159,7 @@ def test_key_and_where(job, monkeypatch):
     assert "Add --html" in refusal("inspect", job.raw, "--where", "txt = ''")
 
 
+@pytest.mark.slow
 def test_one_shard_has_its_own_counts_and_a_cut_list_says_so(job, monkeypatch):
     write_numbered(job.raw, [5, 5])
     job.write({"s": counting("sieve", tag="s", filtered=[0, 1, 5], rejected=[2, 6, 7])}, max_rejects=0.5).run()
@@ -170,6 +174,7 @@ def test_one_shard_has_its_own_counts_and_a_cut_list_says_so(job, monkeypatch):
     assert "only the first 0 of 3" in report_on(job.out, job.folder).text
 
 
+@pytest.mark.slow
 def test_removed_duplicates_stand_beside_what_they_repeat(job):
     def write_colours(path, colours):
         files = {key: encoded(Image.new("RGB", (8, 8), colour), "PNG") for key, colour in colours.items()}

@@ -1,9 +1,12 @@
 // The class counts and the histograms that columns.py worked out.
 
-const CLASSES_IN_VIEW = 10; // A click unfolds the rest.
+// A click unfolds the other classes. Fewer are in view if their names are long, as captions are.
+const CLASSES_IN_VIEW = 10, LONG_CLASSES_IN_VIEW = 4, LONG_NAME = 50;
 
 function addClassCounts(figure, chart) {
   const largest = Math.max(chart.classes[0].samples.length, chart.rare.length);
+  const hasLongNames = chart.classes.slice(0, CLASSES_IN_VIEW).some(({ name }) => name.length > LONG_NAME);
+  const nInView = hasLongNames ? LONG_CLASSES_IN_VIEW : CLASSES_IN_VIEW;
 
   function addRow(parent, name, samples, description) {
     const row = addButton(parent, "", () => showInGallery(samples, description), "class-row");
@@ -13,10 +16,10 @@ function addClassCounts(figure, chart) {
   }
 
   const addClass = (parent, { name, samples }) => addRow(parent, name, samples, `${chart.name} = ${name}`);
-  for (const item of chart.classes.slice(0, CLASSES_IN_VIEW)) addClass(figure, item);
-  if (chart.n_classes > CLASSES_IN_VIEW) {
-    const details = addFolded(figure, counted(chart.n_classes - CLASSES_IN_VIEW, "more value"));
-    for (const item of chart.classes.slice(CLASSES_IN_VIEW)) addClass(details, item);
+  for (const item of chart.classes.slice(0, nInView)) addClass(figure, item);
+  if (chart.n_classes > nInView) {
+    const details = addFolded(figure, counted(chart.n_classes - nInView, "more value"));
+    for (const item of chart.classes.slice(nInView)) addClass(details, item);
     const rare = counted(chart.n_classes - chart.classes.length, "rarer value");
     if (chart.rare.length > 0) addRow(details, `${rare}, together`, chart.rare, `the ${rare} of ${chart.name}`);
   }

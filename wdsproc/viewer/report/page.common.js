@@ -41,7 +41,7 @@ function plot(target, traces, { x, y, xaxis = {}, yaxis = {}, ...layout }) {
     title: { text: title, standoff: 6 }, gridcolor: themeColour("line"), zeroline: false, automargin: true, fixedrange: true,
   });
   const fullLayout = {
-    margin: { l: 4, r: 8, t: 6, b: 4 },
+    margin: { l: 4, r: 18, t: 6, b: 4 },
     font: { family: "system-ui, sans-serif", size: 11, color: themeColour("faint") },
     paper_bgcolor: themeColour("card"),
     plot_bgcolor: themeColour("card"),

@@ -25,7 +25,7 @@ function colourByNumber({ values }) {
   return { colours, legend: legend.filter(([, colour]) => colours.includes(colour)) };
 }
 
-/** The same range for both axes, so that distances on the map mean the same in each direction. */
+/** Both axes span the same distance, so that a component which is only noise does not look like structure. */
 function wholeView(map) {
   const limits = [map.x, map.y].map((values) => [Math.min(...values), Math.max(...values)]);
   const reach = 0.56 * Math.max(...limits.map(([low, high]) => high - low)) || 1;
@@ -98,7 +98,7 @@ function setUpExplorer(section) {
     chart.on("plotly_click", (event) => {
       choose({ samples: samplesAt(event.points[0]), place: 0 });
       // On a narrow screen the panel covers the lower half, so the chart moves to the upper half.
-      if (narrowScreen.matches) chart.scrollIntoView();
+      if (narrowScreen.matches) chart.closest("figure").scrollIntoView();
       else panel.scrollIntoView({ block: "nearest" });
     });
   }
