@@ -2,12 +2,8 @@
 
 import csv
 import json
-import os
 import re
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -16,6 +12,7 @@ from PIL import Image, ImageDraw
 
 import wdsproc
 from helpers import ROOT, cli
+from manual import examples_in, follow
 
 SHAPES = {"red": "ellipse", "blue": "rectangle", "green": "ellipse"}
 CAPTIONS = {"red": "a red circle", "blue": "a blue square", "green": "a green circle"}
@@ -47,26 +44,9 @@ def folder(tmp_path):
     return tmp_path
 
 
-def blocks_of(page):
-    return re.findall(r"^```(\w*)\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.S | re.M)
-
-
-def follow(blocks, folder):
-    """Save each recipe under the name in its first line, run the other blocks, and return what they printed."""
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    interpreters = {"sh": ["sh", "-ec"], "python": [sys.executable, "-c"]}
-    printed = ""
-    for language, text in blocks:
-        if language == "yaml":
-            (folder / text.split()[1]).write_text(text)
-        elif language in interpreters:
-            printed += subprocess.check_output([*interpreters[language], text], cwd=folder, env=environment, text=True)
-    return printed
-
-
 def test_from_a_csv_to_a_training_batch(folder):
-    *first_time, again = [block for block in blocks_of("filtering.md") if block[0]]
-    printed = follow(first_time, folder)
+    *first_time, again = examples_in(ROOT / "docs/filtering.md")
+    printed = "".join(follow(block, folder) for block in first_time)
 
     batch = printed.splitlines()[-1]
     assert sorted(map(int, re.findall(r"'(\d{9})'", batch))) == [0, 1, 6]
@@ -79,7 +59,7 @@ def test_from_a_csv_to_a_training_batch(folder):
     # A stricter filter drops the pictures of 256 px, and no model runs again.
     recipe = folder / "score.yaml"
     recipe.write_text(recipe.read_text().replace(">= 200", ">= 280"))
-    printed = follow([again], folder)
+    printed = follow(again, folder)
     assert len(wdsproc.ShardDataset(folder / "encoded")) == 1
     for step in ("picture", "words", "t5"):
         assert re.search(rf"{step} +1 reused, 0 computed", printed)
@@ -94,7 +74,7 @@ def test_packing_tables_and_folders_and_removing_copies(folder):
         (folder / "animals" / animal).mkdir(parents=True)
         shutil.copy(folder / "photos/red.jpg", folder / "animals" / animal / "1.jpg")
 
-    printed = follow(blocks_of("curation.md"), folder)
+    printed = "".join(follow(block, folder) for block in examples_in(ROOT / "docs/curation.md"))
 
     assert "5 samples remain, and 2 were left out" in printed  # Three of the green circles have the same bytes.
     for name in ("from-csv", "from-hub"):
