@@ -35,7 +35,7 @@ MODULES_OF_EXTRA = {
     "report": ["plotly"],
 }
 STEPS_THAT_NEED_AN_EXTRA = [
-    ("video", {"use": "frames", "from": "mp4", "model": "./clip"}),
+    ("video", {"use": "resize", "from": "mp4", "size": 16}),
     ("video", {"use": "clips", "from": "mp4", "length": 1}),
     ("audio", {"use": "audio", "from": "wav", "model": "./clip"}),
     ("heic", {"use": "frames", "from": "heic", "model": "./clip"}),
