@@ -4,6 +4,7 @@ import io
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -15,10 +16,12 @@ from PIL import Image, ImageOps
 
 import wdsproc
 from bench.data import photos, short_videos
+from commands import write_files
 from demo import speech
-from helpers import PAGES, ROOT, blocks, cli, write_tar
+from helpers import PAGES, ROOT, cli, write_tar
+from manual import OWN_TESTS, examples_in, follow
 
-ON_THE_DEMO = [page for page in PAGES if page.stem != "filtering"]  # That one has test_walk_through.py.
+ON_THE_DEMO = [page for page in PAGES if page.name not in OWN_TESTS and examples_in(page)]
 
 
 @pytest.fixture(scope="module")
@@ -32,27 +35,38 @@ def checkout(checkout):
     return checkout
 
 
-def test_python_examples(checkout):
-    (checkout / "recipe.yaml").write_text("{input: shards/raw/val, output: copied}")
-    examples = [block for page in ON_THE_DEMO for block in blocks(page, "python") if not block.startswith("# my_")]
-    assert len(examples) >= 8
-    subprocess.run([sys.executable, "-c", "\n".join(examples)], cwd=checkout, check=True, stdout=subprocess.DEVNULL)
-
-
-@pytest.mark.parametrize("page", [page for page in ON_THE_DEMO if blocks(page, "yaml")], ids=lambda page: page.stem)
-def test_recipes(checkout, page):
-    shards = checkout / "shards"
+@pytest.fixture
+def reader_folder(checkout, tmp_path):
+    """A copy of the checkout for one page, with stand-ins for the files that the manual expects its reader to have."""
+    shards = shutil.copytree(checkout / "shards", tmp_path / "shards")
+    for name in ("Makefile", "tools"):
+        (tmp_path / name).symlink_to(ROOT / name)
     np.save(shards / "matrix.npy", np.ones((10, 4), np.float32))
     post = photos()[0] | short_videos()[-1] | {"json": b"{}"}
     write_tar(shards / "posts/0.tar", {f"0.{field}": data for field, data in post.items()})
-    for code in (block for block in blocks(page, "python") if block.startswith("# my_")):
-        (shards / code.split()[1]).write_text(code)
-    for number, text in enumerate(blocks(page, "yaml")):
-        (shards / "manual.yaml").write_text(text)
-        is_unsplit = yaml.safe_load(text)["input"] == "raw" and "splits" not in text
-        places = {"input": shards / "raw/val" if is_unsplit else None, "output": shards / f"{page.stem}-{number}"}
-        summary = wdsproc.run(shards / "manual.yaml", **places)
-        assert summary.n_out == summary.n_in > 0
+    write_files(tmp_path / "photos", {"cat.jpg": post["jpg"], "cat.txt": "a cat"})
+    return tmp_path
+
+
+def run_unnamed_recipe(text, shards, output):
+    """A recipe that the page does not tell the reader to save has paths that are relative to shards/."""
+    (shards / "manual.yaml").write_text(text)
+    is_unsplit = yaml.safe_load(text)["input"] == "raw" and "splits" not in text
+    summary = wdsproc.run(shards / "manual.yaml", input=shards / "raw/val" if is_unsplit else None, output=output)
+    assert summary.n_out == summary.n_in > 0
+
+
+@pytest.mark.parametrize("page", ON_THE_DEMO, ids=lambda page: page.stem)
+def test_every_example_runs(reader_folder, page):
+    shards = reader_folder / "shards"
+    for number, block in enumerate(examples_in(page)):
+        if block.language == "yaml" and not block.filename:
+            run_unnamed_recipe(block.text, shards, shards / f"output-{number}")
+        elif block.language == "python" and block.filename:
+            follow(block, shards)  # A step's file goes beside its recipe.
+        else:
+            printed = follow(block, reader_folder)
+            assert not re.search(r"[1-9]\d* rejected", printed), printed
 
 
 @pytest.mark.parametrize(
