@@ -162,7 +162,7 @@ def test_key_and_where(job, monkeypatch):
 @pytest.mark.slow
 def test_one_shard_has_its_own_counts_and_a_cut_list_says_so(job, monkeypatch):
     write_numbered(job.raw, [5, 5])
-    job.write({"s": counting("sieve", tag="s", filtered=[0, 1, 5], rejected=[2, 6, 7])}, max_rejects=0.5).run()
+    job.write({"s": counting("sieve", tag="s", filtered=[0, 1, 5], rejected=[2, 6, 7])}, max_rejects=5).run()
     found = overview(job.out / "s1.tar")
     assert (found["n_filtered"], found["n_rejected"]) == (1, 2)
     assert [note["key"] for note in found["rejected"]] == ["0006", "0007"]

@@ -53,6 +53,8 @@ def facts_of(field: str, member: StoredMember) -> Facts:
             facts |= headers.of_recording(field, member, ("seconds",))
         return facts
     except Exception as error:
+        if str(error).startswith(f"{field}: "):  # The decoder of a video's frames names the field itself.
+            raise
         raise as_sample_error(field, error) from None
 
 

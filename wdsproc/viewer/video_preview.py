@@ -7,6 +7,7 @@ import numpy as np
 from PIL import Image
 
 from wdsproc.errors import SampleError
+from wdsproc.format.dataset.shard import error_context
 from wdsproc.format.samples import video_files
 from wdsproc.format.samples.member import StoredMember
 from wdsproc.viewer.film import DEFAULT_FPS, Film, shrunk
@@ -22,6 +23,11 @@ _SLOWEST_FPS = 2
 
 def video_film(field: str, member: StoredMember, most_frames: int, side: int) -> Film:
     seconds = facts_of(field, member).get("seconds")
+    with error_context(field):
+        return _film(field, member, seconds, most_frames, side)
+
+
+def _film(field: str, member: StoredMember, seconds: float | None, most_frames: int, side: int) -> Film:
     if most_frames == 1:
         length = f" of {seconds:,.1f} s" if seconds else ""
         return Film(field, [_picture(_frame_near(member, 0), side)], DEFAULT_FPS, f"only the first frame{length}")
