@@ -53,7 +53,7 @@ def run_unnamed_recipe(text, shards, output):
     (shards / "manual.yaml").write_text(text)
     is_unsplit = yaml.safe_load(text)["input"] == "raw" and "splits" not in text
     summary = wdsproc.run(shards / "manual.yaml", input=shards / "raw/val" if is_unsplit else None, output=output)
-    assert summary.n_out == summary.n_in > 0
+    assert summary.n_out == summary.n_in - summary.n_cut + summary.n_clips > 0
 
 
 @pytest.mark.parametrize("page", ON_THE_DEMO, ids=lambda page: page.stem)
