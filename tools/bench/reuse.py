@@ -65,7 +65,7 @@ def compare_first_runs(folder: Path) -> None:
     ):
         recipe["output"] = str(folder / "first")
         sides = [(2, partial(first_run_rate, recipe, code)) for code in (Path(__file__).parents[2], folder / "before")]
-        report_ratio(title, *take_turns(sides, n_rounds=5), target=0.95)
+        report_ratio(title, *take_turns(sides), target=0.95)
     for name in ("small", "frames", "few", "first"):
         shutil.rmtree(folder / name)
 
