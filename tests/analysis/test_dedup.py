@@ -67,7 +67,7 @@ def test_inspect_lists_each_removed_sample_with_the_one_that_it_repeats(tmp_path
     rows = [line.split() for line in command("inspect", out, "--all-removed").stdout.splitlines() if "copy" in line]
     assert rows == [["b", f"copy{number}", r"first\x1b[2J", "a", "same", "bytes"] for number in range(25)]
     assert "and 5 more; --all-removed lists them" in command("inspect", out).stdout
-    assert "it repeats 'first" in refusal("inspect", out, "--key", "copy3")
+    assert r"first\x1b[2J" in command("inspect", out, "--key", "copy3").stdout
 
     (out / ".wdsproc/duplicates.jsonl").write_text("")
     assert "missing or damaged" in command("inspect", out).stderr

@@ -6,6 +6,8 @@ import pytest
 from helpers import cli, counting, load, npy, read_tar, write_tar
 from wdsproc import RunFailed, ShardDataset, UsageError
 from wdsproc.analysis.verify import verify
+from wdsproc.format.dataset.dataset import open_dataset
+from wdsproc.format.dataset.reading import find_sample
 
 pytestmark = pytest.mark.usefixtures("worker_in_process")
 CLIPS = {"use": "clips", "from": "long.npy", "length": 2}
@@ -37,6 +39,8 @@ def test_each_clip_is_a_sample_and_the_counts_add_up(job):
     assert load(rejects["a-0002.clip.npy"]).tolist() == [4, 5] and rejects["bad.long.npy"] == b"junk"
     assert verify(job.out).is_ok and "4 clips from 2 samples" in cli("inspect", job.out).stdout
     assert not job.run().workers
+    with pytest.raises(UsageError, match="It was cut into clips, of which the first has the key 'b-0000'"):
+        find_sample(open_dataset(job.out), "b")
 
 
 def test_an_update_cuts_again_only_where_a_dropped_clip_comes_back(job):

@@ -42,6 +42,8 @@ def search(shards: Addresses, selector: Selector, text: str | None, key: str | N
     makers = [step for info in dataset.infos.values() for step in steps_selected(info, selector)]
     step = makers[0] if makers else None
     require_same_model(step, makers, "the first folder's field")
+    if contents_of(step).kind == "tokens":
+        warn(f"warning: {selector.text} holds tokens, whose cosines mean nothing. Search a field of embeddings instead")
     own = None
     if key is not None:
         sample, location = find_sample(dataset, key)

@@ -15,8 +15,10 @@ from wdsproc.terminal import printable, warn
 if TYPE_CHECKING:
     from wdsproc.format.samples.selectors import Selector
 
-Shards = Annotated[list[str], Argument(help="A folder, files, a glob, a brace pattern, a URL or pipe:COMMAND.")]
-From = Annotated[str, Option("--from", metavar="SELECTOR", help="The field, such as dino.npy.")]
+Shards = Annotated[
+    list[str], Argument(help="Read these shards: a folder, files, a glob, a brace pattern, a URL or pipe:COMMAND.")
+]
+From = Annotated[str, Option("--from", metavar="SELECTOR", help="Read this field, such as dino.npy.")]
 Seed = Annotated[int, Option(min=0, help="The seed with which samples are drawn.")]
 
 

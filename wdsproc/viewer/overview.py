@@ -15,7 +15,7 @@ from wdsproc.format.storage.addresses import Addresses
 from wdsproc.steps.contents import has_unpinned_model, model_named_by
 from wdsproc.terminal import count
 from wdsproc.viewer.left_out import how_it_matched, named_shards
-from wdsproc.viewer.peek import Peek, peek
+from wdsproc.viewer.peek import SAMPLES_DECODED, Peek, peek
 from wdsproc.viewer.recordings import in_words
 
 Overview = dict[str, Any]
@@ -46,6 +46,7 @@ def overview(shards: Addresses | Dataset, most_rejected: int | None = 20, most_r
         **counts,
         "missing_shards": dataset.missing,
         "fields": describe_fields(seen, dataset.info),
+        "n_described": seen.n_decoded,
         "steps": {name: {key: step[key] for key in step if key != "constants"} for name, step in steps.items()},
         "rejected": list(islice(chain.from_iterable(folder.rejected() for folder in folders), most_rejected)),
         "progress": progress,
@@ -75,6 +76,8 @@ def overview_lines(found: Overview) -> Iterator[str]:
         yield ""
         rows = (_field_row(name, spec, found["steps"]) for name, spec in found["fields"].items())
         yield from terminal.table([("field", "dtype", "shape", "bytes", "made by"), *rows])
+        if found["n_described"] < min(SAMPLES_DECODED, found["n_samples"] or SAMPLES_DECODED):
+            yield f"  Only the first {count(found['n_described'], 'sample')} could be read quickly. Others may differ."
     if counted := [(name, terminal.tally(step["counts"])) for name, step in found["steps"].items() if step["counts"]]:
         yield ""
         yield from terminal.table(counted)

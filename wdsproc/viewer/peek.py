@@ -21,7 +21,7 @@ from wdsproc.viewer.recordings import Facts, facts_of, recordings_in
 
 _BYTES_TO_LOOK, _BYTES_TO_COUNT = 4 << 20, 16 << 20
 _MOST_SHARDS = 64
-_SAMPLES_DECODED = 32
+SAMPLES_DECODED = 32
 
 
 @dataclass
@@ -76,14 +76,14 @@ def peek(shards: Sequence[ShardLocation], count: bool = False) -> Peek:
     for location in shards[:_MOST_SHARDS]:
         with error_context(location), OpenShard(location) as shard:
             index = shard.scan(stop_after=bytes_left)
-            for sample in islice(shard.samples(index), _SAMPLES_DECODED - found.n_decoded):
+            for sample in islice(shard.samples(index), SAMPLES_DECODED - found.n_decoded):
                 found.add(sample)
         if not index.whole:
             break
         found.counts.append(len(index))
         offsets, sizes, _ = index.spans.astype(np.int64).T
         bytes_left -= int((offsets + sizes).max(initial=0))
-        has_enough = found.n_decoded == _SAMPLES_DECODED and not count
+        has_enough = found.n_decoded == SAMPLES_DECODED and not count
         would_run_another_command = location.is_pipe and found.n_decoded > 0
         if bytes_left <= 0 or has_enough or would_run_another_command:
             break

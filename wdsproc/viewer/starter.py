@@ -49,7 +49,7 @@ def starter_recipe(address: str) -> str:
     )
     return "\n".join(
         [
-            "# Fields in the first samples:",
+            f"# Fields in the first {terminal.count(seen.n_decoded, 'sample')}:",
             *(f"#{line}" for line in terminal.table(rows)),
             "# Paths are relative to this file. Try it with: wdsproc run RECIPE --try 8",
             _dump(recipe),
@@ -63,19 +63,37 @@ def _proposed_steps(seen: Peek) -> dict[str, dict[str, str]]:
     """Only a field that most samples have gets a step, since a step rejects the samples that lack its field."""
     taken = {field.lower().partition(".")[0] for field in seen.specs}
     steps, n_proposed = {}, Counter[str]()
+    for use, selector, n_samples in _with_formats_joined(seen):
+        if n_samples * 2 > seen.n_decoded and n_proposed[use] < _MOST_STEPS_OF_A_KIND:
+            n_proposed[use] += 1
+            name = _free_name(_STEP_NAMES[use], taken)
+            taken.add(name)
+            steps[name] = {"use": use, "from": selector, "model": _MODELS[use]}
+    return steps
+
+
+def _with_formats_joined(seen: Peek) -> list[tuple[str, str, int]]:
+    """Each candidate step, with its selector and the number of samples that have its field.
+
+    Where some samples have `wav` and the others `mp3`, one step reads `wav;mp3`.
+    """
+    found: list[tuple[str, str, int]] = []
+    formats_at: dict[str, int] = {}  # By step, the position in `found` of the entry that gathers such formats.
     for field, value in seen.examples.items():
-        if seen.specs[field].count * 2 <= seen.n_decoded:
-            continue
         # Beside frame_0_mask.png, frame_*.png would stack the masks among the frames.
         is_too_wide = any(fnmatchcase(other, field) for other in seen.specs if other != field)
-        pattern = field.replace("*", "*[0-9]") if is_too_wide else field
+        pattern, n_samples = field.replace("*", "*[0-9]") if is_too_wide else field, seen.specs[field].count
         for use, selector in _candidates(pattern, value, seen.recordings.get(field, [])):
-            if n_proposed[use] < _MOST_STEPS_OF_A_KIND:
-                n_proposed[use] += 1
-                name = _free_name(_STEP_NAMES[use], taken)
-                taken.add(name)
-                steps[name] = {"use": use, "from": selector, "model": _MODELS[use]}
-    return steps
+            is_format = use != "text" and "." not in field
+            if is_format and use in formats_at and found[formats_at[use]][2] + n_samples <= seen.n_decoded:
+                _, formats, n_earlier = found[formats_at[use]]
+                names = dict.fromkeys([*formats.lower().split(";"), field.lower()])
+                found[formats_at[use]] = use, ";".join(names), n_earlier + n_samples
+                continue
+            if is_format:
+                formats_at.setdefault(use, len(found))
+            found.append((use, selector, n_samples))
+    return found
 
 
 def _free_name(wanted: str, taken: set[str]) -> str:

@@ -15,6 +15,7 @@ from wdsproc.engine.recipe.fingerprints import ResolvedStep, own_fingerprint
 from wdsproc.engine.recipe.renaming import Renaming
 from wdsproc.engine.reuse.digests import Checksums, InputDigest, hash_member
 from wdsproc.format.dataset.discovery import ShardLocation
+from wdsproc.format.dataset.indexes import index_of
 from wdsproc.format.dataset.output_folder import OutputFolder, shard_name
 from wdsproc.format.dataset.records import Note, Record, StepRecord
 from wdsproc.format.dataset.result_table import Details, TableBuilder, TableStep, combined_checksum
@@ -76,7 +77,7 @@ class TableRebuilder:
             with OpenShard(location, self._store.folder.scratch) as shard:
                 # A damaged value must not get a fresh checksum.
                 if shard.digest() == record.output.digest:
-                    index = self._store.read_index(record.stem, record.output.digest) or shard.scan()
+                    index = index_of(shard, record.output.digest)
                     for stored in shard.samples(index):
                         original = original_of(stored.key) if original_of else None
                         counted = notes_by_key.pop(stored.key, {})

@@ -90,9 +90,11 @@ def _why_left_out(dataset: Dataset, key: str) -> str:
     for folder in dataset.infos:
         store = OutputFolder(folder)
         for record in store.ledger.read().by_stem.values():
-            if record and (record.n_rejected or record.n_filtered):
+            if record and (record.n_rejected or record.n_filtered or record.clips):
                 for note in store.read_notes(record) or ():
-                    if note.key == key:
+                    if note.key == key and "clips" in note.counts:
+                        return f" It was cut into clips, of which the first has the key '{key}-0000'"
+                    if note.key == key and note.outcome != "counted":
                         return f" It was {note.outcome}: {note}".removesuffix(": ")
     return ""
 

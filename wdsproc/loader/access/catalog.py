@@ -10,6 +10,7 @@ import numpy as np
 import xxhash
 
 from wdsproc.errors import UsageError, name_some
+from wdsproc.format.samples.key_hashes import key_hash
 from wdsproc.format.storage.addresses import is_remote
 from wdsproc.format.storage.disk_cache import DiskCache
 from wdsproc.format.storage.remote import together
@@ -132,7 +133,7 @@ class Catalog:
             shards = (n for n in np.flatnonzero(self.counts).tolist() if self.shards[n].base.location.stem == stem)
             return [(shard, self.reader(shard).keys.index(key)) for shard in shards if key in self.reader(shard).keys]
         hashes, numbers = self._key_hashes
-        first, last = (np.searchsorted(hashes, np.uint64(_hash(key)), side) for side in ("left", "right"))
+        first, last = (np.searchsorted(hashes, np.uint64(key_hash(key)), side) for side in ("left", "right"))
         candidates = map(self.locate, numbers[first:last].tolist())
         return [(shard, position) for shard, position in candidates if self.reader(shard).keys[position] == key]
 
@@ -140,10 +141,6 @@ class Catalog:
     def _key_hashes(self) -> tuple[np.ndarray, np.ndarray]:
         """The sorted hashes of all keys, and each one's sample number. They take far less memory than the keys."""
         keys = (key for shard in np.flatnonzero(self.counts).tolist() for key in self.reader(shard).keys)
-        hashes = np.fromiter(map(_hash, keys), np.uint64, len(self))
+        hashes = np.fromiter(map(key_hash, keys), np.uint64, len(self))
         numbers = hashes.argsort(kind="stable")
         return hashes[numbers], numbers
-
-
-def _hash(key: str) -> int:
-    return xxhash.xxh3_64_intdigest(key.encode(errors="surrogatepass"))
