@@ -12,8 +12,7 @@ from bench.harness import compare, core_counts, step_rate
 from bench.sounds import as_wav, babble
 from wdsproc.engine.launch.devices import Slot
 
-# Only the bare model is warmed up, so each run is long enough for its first batch to count for little.
-_N_SOUNDS = {"openai/whisper-tiny": 96, "facebook/wav2vec2-base-960h": 36, "kyutai/mimi": 36}
+_N_SOUNDS = {"openai/whisper-tiny": 32, "facebook/wav2vec2-base-960h": 12, "kyutai/mimi": 12}
 _RATE = 44100
 
 
