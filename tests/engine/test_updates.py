@@ -99,6 +99,7 @@ def test_batch_size_device_and_paths_are_not_changes(done, tmp_path):
     assert not done.run(workers=2).workers
 
 
+@pytest.mark.slow
 def test_the_content_of_weights_and_code_is_what_counts(job):
     write_numbered(job.raw, [3])
     np.save(job.folder / "w.npy", 2)
@@ -176,6 +177,7 @@ def test_verify_finds_quiet_damage_and_repair_has_it_rebuilt(done):
     assert update(done) == encodes(c=1)
 
 
+@pytest.mark.slow
 def test_dropped_samples_stay_out_until_the_step_that_dropped_them_changes(job):
     write_numbered(job.raw, [5, 1])
     sieve = counting("sieve", tag="s", filtered=[1, 5], rejected=[2])
@@ -195,6 +197,7 @@ def test_a_shard_that_becomes_empty_is_removed(done):
     assert list(done.shard_bytes()) == ["s0.tar", "s2.tar"]
 
 
+@pytest.mark.slow
 def test_a_lower_max_rejects_and_a_higher_limit_are_noticed(job):
     write_tar(job.raw / "s.tar", {"a.txt": b"a", "b.txt": b"b" * 50})
     job.write({"a": counting("Scale", "txt", tag="a")})

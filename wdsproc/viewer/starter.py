@@ -84,7 +84,7 @@ def _with_formats_joined(seen: Peek) -> list[tuple[str, str, int]]:
         is_too_wide = any(fnmatchcase(other, field) for other in seen.specs if other != field)
         pattern, n_samples = field.replace("*", "*[0-9]") if is_too_wide else field, seen.specs[field].count
         for use, selector in _candidates(pattern, value, seen.recordings.get(field, [])):
-            is_format = use != "text" and "." not in field
+            is_format = selector == field and "." not in field
             if is_format and use in formats_at and found[formats_at[use]][2] + n_samples <= seen.n_decoded:
                 _, formats, n_earlier = found[formats_at[use]]
                 names = dict.fromkeys([*formats.lower().split(";"), field.lower()])
