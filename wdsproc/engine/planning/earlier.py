@@ -28,7 +28,7 @@ def find_earlier(plan: Plan, others: Sequence[EarlierOutput], writable: Folder) 
     """By stem. A table that has to be rebuilt first is written to `writable`, which for a real run is the output."""
     if plan.is_forced or not plan.todo:
         return {todo.location.stem: Earlier() for todo in plan.todo}
-    if any(todo.previous is None for todo in plan.todo):
+    if plan.outdated and any(todo.previous is None for todo in plan.todo):
         _rebuild_own_tables(plan, writable)
     own = [
         TableFile(folder.address, name, plan.store.folder.address)

@@ -14,7 +14,7 @@ from wdsproc.format.dataset.duplicates import Duplicate
 from wdsproc.format.dataset.info import require_finished
 from wdsproc.format.dataset.shard import digest_of_shard
 from wdsproc.viewer.left_out import how_it_matched, removed_samples
-from wdsproc.viewer.report.sampling import Located, ShardOpener
+from wdsproc.viewer.report.sampling import Located, OpenedShards
 
 MOST_PAIRS = 120
 _CANDIDATES = 20_000  # The pairs are chosen from a random sample of this size, which bounds the memory.
@@ -34,7 +34,7 @@ class Duplicates:
 class DuplicateFinder:
     """An output of `dedup` holds only keys. The samples come from the shards that it read, where those are given."""
 
-    def __init__(self, output: Dataset, samples: ShardOpener | None, against: Dataset | None) -> None:
+    def __init__(self, output: Dataset, samples: OpenedShards | None, against: Dataset | None) -> None:
         for folder, info in output.infos.items():
             require_finished(info, folder)
         self._output, self._digests = output, compared_by_dedup(output)
@@ -42,7 +42,7 @@ class DuplicateFinder:
             raise UsageError(f"{name_of(output)} is not an output of `wdsproc dedup`. Give --dedup that command's OUT")
         self._samples = samples
         # By the name that the list of duplicates has for it: a stem, or the address of a shard of `--against`.
-        self._shards: dict[str, tuple[ShardOpener, ShardLocation]] = {}
+        self._shards: dict[str, tuple[OpenedShards, ShardLocation]] = {}
         if samples:
             for shard in samples.dataset.shards:
                 if shard.stem in self._shards:
@@ -51,7 +51,7 @@ class DuplicateFinder:
             if self._digests.keys().isdisjoint(self._shards):
                 raise UsageError(f"{name_of(output)} was made from other shards. Name those that dedup read")
         if against:
-            opener = ShardOpener(against)
+            opener = OpenedShards(against)
             self._shards |= {str(shard): (opener, shard) for shard in against.shards}
 
     def find(
@@ -118,7 +118,7 @@ class DuplicateFinder:
             warnings.append(f"dedup ran without the shards {name_some(unread)}. Run it again to compare those too.")
         return warnings
 
-    def _is_as_compared(self, opener: ShardOpener, shard: ShardLocation) -> bool:
+    def _is_as_compared(self, opener: OpenedShards, shard: ShardLocation) -> bool:
         """Whether `dedup` read this shard, or the input from which a run made it. A pipe cannot be checked."""
         if listing := opener.dataset.listing(shard):
             return self._digests[shard.stem] in (listing["xxh3_128"], listing["source_xxh3_128"])

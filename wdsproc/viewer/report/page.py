@@ -33,7 +33,7 @@ from wdsproc.viewer.report.curves import points_per_curve
 from wdsproc.viewer.report.duplicates import MOST_PAIRS, DuplicateFinder, Duplicates
 from wdsproc.viewer.report.embeddings import maps_and_warnings
 from wdsproc.viewer.report.limits import shortened
-from wdsproc.viewer.report.sampling import Draw, Located, ShardOpener, draw_matching, draw_samples
+from wdsproc.viewer.report.sampling import Draw, Located, OpenedShards, draw_matching, draw_samples
 from wdsproc.viewer.report.summary import SampleSummary, summarise_sample
 
 _MOST_REJECTED, _MOST_MAPS, _MOST_FIELDS = 200, 8, 200
@@ -66,7 +66,7 @@ def write_report(
     `dedup` is what `wdsproc dedup` made of these shards, and `against` has the shards that it compared them with.
     """
     dataset = as_dataset(shards)
-    whole, opener = overview(dataset, _MOST_REJECTED, most_removed=0), ShardOpener(dataset)
+    whole, opener = overview(dataset, _MOST_REJECTED, most_removed=0), OpenedShards(dataset)
     finder = None
     if dedup is not None:
         finder = DuplicateFinder(as_dataset(dedup), opener, as_dataset(against) if against else None)

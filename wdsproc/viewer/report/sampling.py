@@ -34,7 +34,7 @@ class Draw:
     fields: list[str]  # Every field that the index of an opened shard lists.
 
 
-class ShardOpener:
+class OpenedShards:
     """It opens each shard once for a whole report, because opening one without an index reads all of it."""
 
     def __init__(self, dataset: Dataset) -> None:
@@ -52,7 +52,7 @@ class ShardOpener:
         return index.sample(index.position_of[key], source) if key in index.position_of else None
 
 
-def draw_samples(opener: ShardOpener, most: int, seed: int, first: Located | None = None) -> Draw:
+def draw_samples(opener: OpenedShards, most: int, seed: int, first: Located | None = None) -> Draw:
     """From a few of the shards, chosen at random. `first` counts towards `most`."""
     all_shards = opener.dataset.shards
     numbers = random.Random(seed).sample(range(len(all_shards)), min(opener.most_shards, len(all_shards)))
