@@ -20,7 +20,7 @@ from wdsproc.format.samples.selectors import Selector
 from wdsproc.steps.pins import Pins
 from wdsproc.steps.recorded import embed_text
 from wdsproc.viewer.report.page import write_report
-from wdsproc.viewer.report.sampling import ShardOpener, draw_samples
+from wdsproc.viewer.report.sampling import OpenedShards, draw_samples
 
 
 def test_shares_of_the_bytes_and_one_sample(job):
@@ -73,7 +73,7 @@ def test_the_report_warns_of_collapse_and_draws_a_seeded_sample(job):
         assert finding in printed
     assert "nan.npy holds NaN" in printed and "good.npy" not in printed
     assert "a random sample of 30, from 8 of 12 shards" in (job.folder / "report.html").read_text()
-    draws = (draw_samples(ShardOpener(find_dataset(job.raw)), 9, seed) for seed in (1, 1, 2))
+    draws = (draw_samples(OpenedShards(find_dataset(job.raw)), 9, seed) for seed in (1, 1, 2))
     first, again, other = ([sample.key for sample, _ in draw.samples] for draw in draws)
     assert first == again != other and len(set(first)) == 9
 

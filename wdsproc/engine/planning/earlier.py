@@ -30,10 +30,12 @@ def find_earlier(plan: Plan, others: Sequence[EarlierOutput], writable: Folder) 
         return {todo.location.stem: Earlier() for todo in plan.todo}
     if plan.outdated and any(todo.previous is None for todo in plan.todo):
         _rebuild_own_tables(plan, writable)
+    # For a real run the two folders are one, and the fresh listing replaces the plan's.
+    tables_in = {plan.store.folder: plan.tables, writable: list_tables(writable, TABLES)}
     own = [
         TableFile(folder.address, name, plan.store.folder.address)
-        for folder in dict.fromkeys([plan.store.folder, writable])
-        for name in list_tables(folder, TABLES)
+        for folder, names in tables_in.items()
+        for name in names
     ]
     by_stem = defaultdict[str, list[TableFile]](list)
     for file in own:

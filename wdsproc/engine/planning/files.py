@@ -13,7 +13,6 @@ from wdsproc.format.dataset.discovery import ShardLocation
 from wdsproc.format.dataset.output_folder import (
     NOTES,
     REJECTS,
-    TABLES,
     OutputFolder,
     notes_name,
     rejects_name,
@@ -68,9 +67,9 @@ def check_outputs(
 ) -> dict[str, Checked]:
     """Whether each record's shard and other files are as it says. The records go by their input's present stem."""
     stamps = dict(outputs)
-    has_notes = any(record.has_notes or record.n_rejected for record in records.values())
-    for folder in (TABLES, NOTES, REJECTS) if has_notes else (TABLES,):
-        stamps |= {f"{folder}/{name}": stamp for name, stamp in store.folder.entries(folder).items()}
+    if any(record.has_notes or record.n_rejected for record in records.values()):
+        for folder in (NOTES, REJECTS):
+            stamps |= {f"{folder}/{name}": stamp for name, stamp in store.folder.entries(folder).items()}
     checked = {stem: Checked(record) for stem, record in records.items()}
     suspects = defaultdict[ShardLocation, list[tuple[Checked, str]]](list)
     for stem, result in checked.items():

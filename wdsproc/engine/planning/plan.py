@@ -15,7 +15,7 @@ from wdsproc.engine.recipe.recipe import Recipe
 from wdsproc.errors import UsageError, name_some
 from wdsproc.format.dataset.discovery import ShardLocation, shard_filenames
 from wdsproc.format.dataset.info import FORMAT_VERSION, INFO_NAME, DamagedInfoError, is_unfinished, read_info
-from wdsproc.format.dataset.output_folder import OutputFolder, shard_name, table_of
+from wdsproc.format.dataset.output_folder import TABLES, OutputFolder, shard_name, table_of
 from wdsproc.format.dataset.records import ClipCounts, Record, RunState
 from wdsproc.format.dataset.recovery import rebuilt_records
 from wdsproc.format.storage.addresses import PIPE
@@ -53,6 +53,7 @@ class Plan:
     refreshed: list[Record] = field(default_factory=list)  # Current records whose files were touched or moved.
     record_files: list[str] = field(default_factory=list)  # The files that the records were read from.
     has_rebuilt_records: bool = False  # `dataset_info.json` stands in for some lost records.
+    tables: list[str] = field(default_factory=list)  # The names of the output's tables of results.
     outdated: list[Record] = field(default_factory=list)  # Records whose input has changed or gone.
     tables_of_same_inputs: set[str] = field(default_factory=set)  # Of all other records.
     is_forced: bool = False  # This run was given --force.
@@ -121,7 +122,9 @@ def make_plan(
     orphans = {stem: record for stem, record in records.items() if stem not in stems}
     # Another part's files are for that part to hash, unless one of them may be a renamed input.
     same_input = same_inputs(input.shards, records, list(filter(None, orphans.values())), stems if orphans else own)
-    checked = check_outputs(store, same_input, outputs, own)
+    tables = {f"{TABLES}/{name}": stamp for name, stamp in store.folder.entries(TABLES).items()}
+    plan.tables = sorted(tables)
+    checked = check_outputs(store, same_input, outputs | tables, own)
     for shard in input.shards:
         is_own, recorded = shard.stem in own, records.get(shard.stem)
         if shard.stem not in checked:
